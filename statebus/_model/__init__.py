@@ -1,0 +1,1 @@
+"""Frozen values, blocks and messages, and their encoding."""

@@ -1,0 +1,119 @@
+"""Frozen classes as JSON data, driven by their field annotations."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any, NamedTuple, Self, TypeVar, Union, dataclass_transform, get_args, get_origin
+
+import attrs
+
+from statebus._model.tags import tag, untag
+from statebus._model.values import wrong_type
+from statebus.errors import InvalidValueError, StateBusError
+
+#: What Python raises when data does not have the shape that the code reading it expects.
+BAD_SHAPE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+Convert = Callable[[Any], Any]
+T = TypeVar("T")
+
+
+class Field(NamedTuple):
+    name: str
+    default: object
+    dump: Convert
+    load: Convert
+
+
+class Data:
+    """The base of attrs classes that have a JSON form."""
+
+    __slots__ = ()
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed."""
+        return attrs.evolve(self, **changes)  # type: ignore[misc]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return JSON data. Fields at their default are left out."""
+        return {
+            field.name: field.dump(value)
+            for field in fields_of(type(self))
+            if (value := getattr(self, field.name)) != field.default
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """Read what `to_dict` returned."""
+        with reading(cls.__name__, data):
+            return cls(**load_fields(cls, data))
+
+
+def load_fields(cls: type, data: Mapping[str, Any]) -> dict[str, Any]:
+    return {f.name: f.load(data[f.name]) for f in fields_of(cls) if f.name in data}
+
+
+@contextmanager
+def reading(what: str, data: object) -> Iterator[None]:
+    """Turn any complaint about the shape of ``data`` into an `InvalidValueError`."""
+    if not isinstance(data, Mapping):
+        raise wrong_type(what, "a dict", data)
+    try:
+        yield
+    except StateBusError:
+        raise
+    except KeyError as error:
+        raise InvalidValueError(f"{what}: {error} is missing", what) from None
+    except BAD_SHAPE as error:
+        raise InvalidValueError(f"{what}: {error}", what) from None
+
+
+def _fields_of(cls: type) -> tuple[Field, ...]:
+    return tuple(Field(f.name, f.default, *converters(f.type)) for f in attrs.fields(cls))
+
+
+fields_of: Callable[[type], tuple[Field, ...]] = functools.cache(_fields_of)
+
+
+def converters(annotation: Any) -> tuple[Convert, Convert]:
+    """Return the functions that dump and load a value of this type."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Union, types.UnionType) and len(arguments) == 2 and type(None) in arguments:
+        dump, load = converters(arguments[0])
+        return (
+            lambda value: None if value is None else dump(value),
+            lambda data: None if data is None else load(data),
+        )
+    if origin in (tuple, Sequence):
+        dump, load = converters(arguments[0])
+        return lambda items: [dump(item) for item in items], lambda data: tuple(map(load, data))
+    if annotation is datetime:
+        return datetime.isoformat, datetime.fromisoformat
+    if origin is None and isinstance(annotation, type) and issubclass(annotation, Data):
+        return lambda value: value.to_dict(), annotation.from_dict
+    return tag, untag
+
+
+def checked(
+    check: Callable[[Any, str], Any],
+    *,
+    default: Any = attrs.NOTHING,
+    factory: Callable[[], Any] | None = None,
+    kw_only: bool = False,
+    **options: Any,
+) -> Any:
+    """Declare a field whose value passes through ``check(value, field_name)``."""
+
+    def convert(value: object, field: Any) -> object:
+        return check(value, field.name)
+
+    options |= {"default": default, "factory": factory, "kw_only": kw_only}
+    return attrs.field(converter=attrs.Converter(convert, takes_field=True), **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(checked,))
+def value_class(cls: type[T]) -> type[T]:
+    """`attrs.frozen`, in a form that lets type checkers see `checked` fields."""
+    return attrs.frozen(cls, weakref_slot=False)

@@ -1,0 +1,137 @@
+"""What every event has, and how its class is found again."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any, ClassVar
+
+import attrs
+
+from statebus._model.data import Data, Field, fields_of, load_fields, reading
+from statebus._model.message import in_utc
+from statebus._model.tags import tag, untag
+from statebus._model.values import EMPTY, check_count, check_name, freeze, freeze_mapping
+from statebus.errors import InvalidValueError, NewerFormatError
+
+CLASSES: dict[str, type["Event"]] = {}
+
+
+@attrs.frozen(weakref_slot=False)
+class Event(Data):
+    """One change to a session.
+
+    A plugin's own event is an ``@attrs.frozen`` subclass with ``type = "plugin.name"``, whose
+    fields hold values. ``log_id`` is new each time that a session is created.
+    """
+
+    type: ClassVar[str] = ""
+    session_id: str = attrs.field(default="", kw_only=True)
+    seq: int = attrs.field(default=0, kw_only=True)
+    at: datetime = attrs.field(default=datetime.fromtimestamp(0, UTC), kw_only=True, repr=False)
+    log_id: str = attrs.field(default="", kw_only=True, repr=False)
+
+    def __init_subclass__(cls) -> None:
+        name = cls.__dict__.get("type")
+        if not isinstance(name, str):
+            return
+        if "." not in name and cls.__module__ != "statebus.events":
+            raise InvalidValueError(f'{cls.__name__}.type must look like "plugin.name": {name!r}')
+        CLASSES[name] = cls
+
+    @property
+    def cursor(self) -> str:
+        """An opaque position to resume after, as in ``session.follow(after=cursor)``."""
+        return f"{self.log_id}.{self.seq}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return JSON data: type, session_id, seq, at, cursor and the event's own fields."""
+        header = {"type": self.type, "session_id": self.session_id, "seq": self.seq}
+        return header | {"at": self.at.isoformat(), "cursor": self.cursor} | payload(self)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "Event":
+        """Read an event of any type from what `to_dict` returned."""
+        with reading("event", data):
+            name = check_name(data["type"], "type")
+            header: dict[str, Any] = {
+                "session_id": check_name(data["session_id"], "session_id"),
+                "seq": check_count(data["seq"], "seq", 1),
+                "at": in_utc(datetime.fromisoformat(data["at"])),
+                "log_id": parse_cursor(data["cursor"])[0],
+            }
+            fields = {key: value for key, value in data.items() if key not in _HEADER}
+            if "." in name:
+                return plugin_event(name, freeze_mapping(untag(fields), name), header)
+            return CLASSES[known(name)](**_checked_fields(CLASSES[name], fields), **header)
+
+
+@attrs.frozen(weakref_slot=False)
+class UnknownEvent(Event):
+    """A plugin's event whose class this process does not have. ``data`` holds its fields."""
+
+    type: str  # type: ignore[misc]
+    data: Mapping[str, Any] = EMPTY
+
+
+_HEADER = {"type", "cursor", *attrs.fields_dict(Event)}
+
+
+def parse_cursor(cursor: str) -> tuple[str, int]:
+    """Split a cursor into its log id and seq."""
+    log_id, dot, seq = cursor.rpartition(".")
+    if not (dot and seq.isascii() and seq.isdigit() and len(seq) < 19 and len(log_id) <= 64):
+        raise InvalidValueError(f"{cursor!r:.80} is not a cursor")
+    if log_id and not (log_id.isascii() and log_id.isalnum()):
+        raise InvalidValueError(f"{cursor!r:.80} is not a cursor")
+    return log_id, int(seq)
+
+
+def known(name: str) -> str:
+    if name not in CLASSES:
+        raise NewerFormatError(f"the event type {name!r:.80} is unknown; upgrade statebus")
+    return name
+
+
+def own_fields(cls: type[Event]) -> tuple[Field, ...]:
+    return fields_of(cls)[4:]
+
+
+def payload(event: Event) -> dict[str, Any]:
+    """An event's own fields as JSON data."""
+    if "." in event.type:
+        tagged: dict[str, Any] = tag(plugin_fields(event))
+        return tagged
+    return {f.name: f.dump(getattr(event, f.name)) for f in own_fields(type(event))}
+
+
+def plugin_fields(event: Event) -> Mapping[str, Any]:
+    if isinstance(event, UnknownEvent):
+        return event.data
+    return {field.name: getattr(event, field.name) for field in own_fields(type(event))}
+
+
+def plugin_event(name: str, fields: Mapping[str, Any], header: Mapping[str, Any]) -> Event:
+    """Build a plugin's event from frozen fields. A class that no longer fits them is not used."""
+    if clash := _HEADER & fields.keys():
+        raise InvalidValueError(f"{name}: every event has a field called {min(clash)!r} already")
+    if name in CLASSES:
+        try:
+            return CLASSES[name](**fields, **header)
+        except (TypeError, ValueError):
+            pass
+    return UnknownEvent(name, fields, **header)
+
+
+def _checked_fields(cls: type[Event], data: Mapping[str, Any]) -> dict[str, Any]:
+    fields = load_fields(cls, data)
+    for field in attrs.fields(cls):
+        value = fields.get(field.name)
+        if field.name not in fields or isinstance(value, Data):
+            continue
+        if field.type in _SIMPLE and not isinstance(value, field.type):
+            raise InvalidValueError(f"{cls.type}: {field.name} has the wrong type", field.name)
+        frozen = freeze(value, field.name)
+        fields[field.name] = tuple(frozen) if isinstance(value, tuple) else frozen
+    return fields
+
+
+_SIMPLE = (str, int, bool, str | None, float | None)

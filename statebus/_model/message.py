@@ -1,0 +1,233 @@
+"""Messages: identified at creation, and frozen."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+import attrs
+
+from statebus._model.blocks import (
+    Block,
+    TextBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+    as_blocks,
+    check_flag,
+    text_of,
+)
+from statebus._model.data import Data, checked, value_class
+from statebus._model.results import result_content
+from statebus._model.usage import Usage
+from statebus._model.values import (
+    EMPTY,
+    check_choice,
+    check_name,
+    freeze_mapping,
+    new_id,
+    optional_text,
+    wrong_type,
+)
+from statebus.errors import InvalidValueError
+
+Role = Literal["user", "assistant", "system"]
+Content = str | Block | Sequence[Block | str]
+ROLES = ("user", "assistant", "system")
+_KINDS = ("user", "model", "tool", "summary", "system")
+_set = object.__setattr__
+
+
+@value_class
+class Source(Data):
+    """Where a message came from. ``kind`` is user, model, tool, summary or system."""
+
+    kind: str = checked(lambda value, path: check_choice(value, path, _KINDS))
+    provider: str | None = checked(optional_text, default=None, kw_only=True)
+    model: str | None = checked(optional_text, default=None, kw_only=True)
+    call_id: str | None = checked(optional_text, default=None, kw_only=True)
+
+
+USUAL_SOURCE = {"user": Source("user"), "assistant": Source("model"), "system": Source("system")}
+
+
+class Options(TypedDict, total=False):
+    id: str | None
+    source: Source | None
+    timestamp: datetime | None
+    metadata: Mapping[str, Any] | None
+    usage: Usage | None
+    stop_reason: str | None
+    interrupted: bool
+    extra: Mapping[str, Any] | None
+
+
+@attrs.frozen(init=False, repr=False, unsafe_hash=False, weakref_slot=False)
+class Message(Data):
+    """One message of a conversation.
+
+    ``metadata`` is the app's own. ``extra`` holds what a provider format needs to give the message
+    back as it came. ``interrupted`` marks a reply that was cut short.
+    """
+
+    role: Role
+    content: tuple[Block, ...]
+    id: str
+    source: Source
+    timestamp: datetime
+    metadata: Mapping[str, Any] = EMPTY
+    usage: Usage | None = None
+    stop_reason: str | None = None
+    interrupted: bool = False
+    extra: Mapping[str, Any] = EMPTY
+
+    def __init__(
+        self,
+        role: Role,
+        content: Content,
+        *,
+        id: str | None = None,
+        source: Source | None = None,
+        timestamp: datetime | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        usage: Usage | None = None,
+        stop_reason: str | None = None,
+        interrupted: bool = False,
+        extra: Mapping[str, Any] | None = None,
+    ) -> None:
+        role = check_choice(role, "role", ROLES)
+        id = new_id() if id is None else check_name(id, "id")
+        blocks = as_blocks(content)
+        if type(content) is not str:
+            blocks = _with_keys(_fit_for(role, blocks), id)
+        if source is not None and type(source) is not Source:
+            raise wrong_type("source", "a Source", source)
+        _set(self, "role", role)
+        _set(self, "content", blocks)
+        _set(self, "id", id)
+        _set(self, "source", source or _usual_source(role, blocks))
+        _set(self, "timestamp", datetime.now(UTC) if timestamp is None else in_utc(timestamp))
+        _set(self, "metadata", freeze_mapping(metadata, "metadata"))
+        _set(self, "usage", None if usage is None else Usage.from_provider(usage))
+        _set(self, "stop_reason", optional_text(stop_reason, "stop_reason"))
+        _set(self, "interrupted", check_flag(interrupted, "interrupted"))
+        _set(self, "extra", freeze_mapping(extra, "extra"))
+
+    @classmethod
+    def user(cls, content: Content, **options: Unpack[Options]) -> Self:
+        return cls("user", content, **options)
+
+    @classmethod
+    def assistant(cls, content: Content, **options: Unpack[Options]) -> Self:
+        return cls("assistant", content, **options)
+
+    @classmethod
+    def system(cls, content: Content, **options: Unpack[Options]) -> Self:
+        return cls("system", content, **options)
+
+    @classmethod
+    def tool_result(
+        cls,
+        call: str | ToolUseBlock,
+        content: object,
+        is_error: bool = False,
+        *,
+        error_type: str | None = None,
+        **options: Unpack[Options],
+    ) -> Self:
+        """Answer a call, or a call's id. Content that is not text or blocks is stored as JSON."""
+        call_id, key = (call.id, call.key) if isinstance(call, ToolUseBlock) else (call, "")
+        result = ToolResultBlock(
+            call_id,
+            result_content(content),
+            is_error=is_error,
+            error_type=error_type,
+            call_key=key or None,
+        )
+        return cls("user", result, **options)
+
+    @property
+    def text(self) -> str:
+        """The text blocks, joined."""
+        return text_of(self.content)
+
+    @property
+    def tool_calls(self) -> list[ToolUseBlock]:
+        return [block for block in self.content if type(block) is ToolUseBlock]
+
+    @property
+    def tool_results(self) -> list[ToolResultBlock]:
+        return [block for block in self.content if type(block) is ToolResultBlock]
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        kinds = ", ".join(block.type for block in self.content)
+        return f"<Message {self.id} {self.role} [{kinds}] {self.text[:60]!r}>"
+
+
+def plain_message(id: str, role: Role, timestamp: datetime, text: str) -> Message:
+    """Build a text message from parts that were checked before they were stored."""
+    block = object.__new__(TextBlock)
+    _set(block, "text", text)
+    _set(block, "extra", EMPTY)
+    message = object.__new__(Message)
+    _set(message, "role", role)
+    _set(message, "content", (block,))
+    _set(message, "id", id)
+    _set(message, "source", USUAL_SOURCE[role])
+    _set(message, "timestamp", timestamp)
+    _set(message, "metadata", EMPTY)
+    _set(message, "usage", None)
+    _set(message, "stop_reason", None)
+    _set(message, "interrupted", False)
+    _set(message, "extra", EMPTY)
+    return message
+
+
+def in_utc(timestamp: object) -> datetime:
+    if not isinstance(timestamp, datetime) or timestamp.utcoffset() is None:
+        raise InvalidValueError("timestamp: expected a datetime with a zone", "timestamp")
+    try:
+        moment = timestamp.astimezone(UTC)
+    except OverflowError:
+        raise InvalidValueError("timestamp: out of range in UTC", "timestamp") from None
+    return moment if type(moment) is datetime else datetime.combine(moment, moment.timetz())
+
+
+def _usual_source(role: str, blocks: tuple[Block, ...]) -> Source:
+    if blocks and type(blocks[0]) is ToolResultBlock:
+        results = [block for block in blocks if type(block) is ToolResultBlock]
+        if len(results) == len(blocks):
+            return Source("tool", call_id=results[0].tool_use_id if len(blocks) == 1 else None)
+    return USUAL_SOURCE[role]
+
+
+def _fit_for(role: str, blocks: tuple[Block, ...]) -> tuple[Block, ...]:
+    for index, block in enumerate(blocks):
+        needs = _ROLE_OF.get(type(block), role)
+        if needs != role:
+            path = f"content[{index}]"
+            raise InvalidValueError(f"{path}: a {block.type} block needs role {needs!r}", path)
+    return blocks
+
+
+_ROLE_OF: dict[type, str] = {ToolUseBlock: "assistant", ToolResultBlock: "user"}
+
+
+def _with_keys(blocks: tuple[Block, ...], message_id: str) -> tuple[Block, ...]:
+    """Key each call as ``<message id>:<n>``. Calls that this message has keyed keep their key."""
+    calls = {index: block for index, block in enumerate(blocks) if type(block) is ToolUseBlock}
+    if not calls:
+        return blocks
+    kept = {
+        call.key: index
+        for index, call in reversed(calls.items())
+        if call.key.rpartition(":")[0] == message_id
+    }
+    free = (key for n in itertools.count() if (key := f"{message_id}:{n}") not in kept)
+    keyed = list(blocks)
+    for index, call in calls.items():
+        if kept.get(call.key) != index:
+            keyed[index] = call.replace(key=next(free))
+    return tuple(keyed)
