@@ -1,0 +1,101 @@
+"""The statements that read the database. Each is one statement, and so sees one instant."""
+
+import json
+from collections.abc import Iterable
+from sqlite3 import Connection
+from typing import Any
+
+from statebus.stores._base import Head, Listing, Page
+from statebus.stores._common import HIGHEST
+
+_READ = """
+SELECT s.log_id, s.seq, r.seq, ifnull(CAST(r.record AS BLOB), x'')
+FROM statebus_sessions AS s
+LEFT JOIN statebus_records AS r ON r.session = s.key AND r.seq BETWEEN ? AND ?
+WHERE s.id = ? ORDER BY r.seq
+"""
+_HEADS = """
+SELECT json_group_array(json_array(s.id, s.log_id, s.seq))
+FROM json_each(?) AS wanted CROSS JOIN statebus_sessions AS s ON s.id = wanted.value
+"""
+_CHECKPOINT = """
+SELECT CAST(data AS BLOB) FROM statebus_checkpoints
+WHERE session = (SELECT key FROM statebus_sessions WHERE id = ?)
+"""
+_LISTING = """
+SELECT s.id, s.log_id, s.seq, s.created_at, s.updated_at, CAST(s.metadata AS BLOB),
+    CAST(s.tick AS TEXT)
+"""
+_RECENT = f"{_LISTING} FROM statebus_sessions AS s WHERE tick < ? ORDER BY tick DESC LIMIT ?"
+_LABELLED = f"""
+{_LISTING} FROM statebus_labels AS l CROSS JOIN statebus_sessions AS s ON s.key = l.session
+WHERE l.label = ? AND l.tick < ? AND NOT EXISTS (
+    SELECT 1 FROM json_each(?) AS other WHERE NOT EXISTS (
+        SELECT 1 FROM statebus_labels WHERE session = l.session AND label = other.value))
+ORDER BY l.tick DESC LIMIT ?
+"""
+_RARITY = "SELECT count(*) FROM (SELECT 1 FROM statebus_labels WHERE label = ? LIMIT 1000)"
+_CHANGES = """
+SELECT deletions, (SELECT ifnull(max(tick), 0) FROM statebus_sessions),
+    (SELECT json_group_array(id) FROM statebus_sessions WHERE tick > ?)
+FROM statebus_meta
+"""
+
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def as_json(names: Iterable[str]) -> str:
+    return _encode(list(names))
+
+
+def read(db: Connection, session_id: str, first: int, last: int) -> Page | None:
+    rows = db.execute(_READ, (first, last, session_id)).fetchall()
+    if not rows:
+        return None
+    log_id, seq, any_record, _ = rows[0]
+    return Page(log_id, seq, [] if any_record is None else [row[2:] for row in rows])
+
+
+def heads(db: Connection, session_ids: list[str]) -> dict[str, Head]:
+    [(found,)] = db.execute(_HEADS, (as_json(session_ids),))
+    return {session_id: Head(log_id, seq) for session_id, log_id, seq in json.loads(found)}
+
+
+def checkpoint(db: Connection, session_id: str) -> bytes | None:
+    rows = db.execute(_CHECKPOINT, (session_id,)).fetchall()
+    return rows[0][0] if rows else None
+
+
+def describe(db: Connection, session_id: str) -> Listing | None:
+    sql = f"{_LISTING} FROM statebus_sessions AS s WHERE id = ?"
+    rows = db.execute(sql, (session_id,)).fetchall()
+    return Listing(*rows[0]) if rows else None
+
+
+def sessions(db: Connection, limit: int, before: int, labels: list[str]) -> list[Listing]:
+    if not labels:
+        return [Listing(*row) for row in db.execute(_RECENT, (before, limit))]
+    if len(labels) > 1:
+        labels.sort(key=lambda label: db.execute(_RARITY, (label,)).fetchall())
+    rows = db.execute(_LABELLED, (labels[0], before, as_json(labels[1:]), limit))
+    return [Listing(*row) for row in rows]
+
+
+class Changes:
+    """Tells which sessions have moved since it was last asked."""
+
+    def __init__(self) -> None:
+        self._version: Any = None
+        self._deletions: int | None = None
+        self._tick = HIGHEST
+
+    def poll(self, db: Connection) -> list[str | None]:
+        """Return their ids, or just None if any may have."""
+        version = db.execute("PRAGMA data_version").fetchall()
+        if version == self._version:
+            return []
+        [(deletions, self._tick, ids)] = db.execute(_CHANGES, (self._tick,))
+        # A deleted session leaves no row to find, and its tick may be used again.
+        moved: list[str | None] = json.loads(ids) if deletions == self._deletions else [None]
+        self._version, self._deletions = version, deletions
+        return moved
