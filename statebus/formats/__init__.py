@@ -1,0 +1,1 @@
+"""Conversion to and from the formats of model providers."""
