@@ -1,10 +1,12 @@
 """What the durable stores share: their checks, and the wording of their errors."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import anyio
 
-from statebus.errors import InvalidValueError, MisuseError, NewerFormatError, StoreError
+from statebus.errors import InvalidValueError, MisuseError, NewerFormatError, SetupError, StoreError
 from statebus.stores._base import FORMAT_VERSION, Store
 
 #: Above every seq and position, and exact in SQL, in Lua and as a Redis score.
@@ -14,6 +16,18 @@ HIGHEST = 2**53 - 1
 def on_asyncio() -> bool:
     """Say whether the running event loop is asyncio's."""
     return anyio.get_cancelled_exc_class().__module__.startswith("asyncio")
+
+
+@contextmanager
+def needs_extra(extra: str, driver: str) -> Iterator[None]:
+    """Explain a driver that cannot be imported."""
+    try:
+        yield
+    except ImportError as error:
+        raise SetupError(
+            f"This store needs {driver}, which could not be imported. Install statebus with its "
+            f"{extra} extra: in a checkout, pip install '.[{extra}]'."
+        ) from error
 
 
 def check_format(found: object, where: str) -> None:

@@ -1,12 +1,12 @@
 """The statements that read the database. Each is one statement, and so sees one instant."""
 
 import json
-from collections.abc import Iterable
 from sqlite3 import Connection
 from typing import Any
 
 from statebus.stores._base import Head, Listing, Page
 from statebus.stores._common import HIGHEST
+from statebus.stores._rows import as_json, joined_page
 
 _READ = """
 SELECT s.log_id, s.seq, r.seq, ifnull(CAST(r.record AS BLOB), x'')
@@ -41,19 +41,9 @@ SELECT deletions, (SELECT ifnull(max(tick), 0) FROM statebus_sessions),
 FROM statebus_meta
 """
 
-_encode = json.JSONEncoder(ensure_ascii=False).encode
-
-
-def as_json(names: Iterable[str]) -> str:
-    return _encode(list(names))
-
 
 def read(db: Connection, session_id: str, first: int, last: int) -> Page | None:
-    rows = db.execute(_READ, (first, last, session_id)).fetchall()
-    if not rows:
-        return None
-    log_id, seq, any_record, _ = rows[0]
-    return Page(log_id, seq, [] if any_record is None else [row[2:] for row in rows])
+    return joined_page(db.execute(_READ, (first, last, session_id)).fetchall())
 
 
 def heads(db: Connection, session_ids: list[str]) -> dict[str, Head]:

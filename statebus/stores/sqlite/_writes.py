@@ -12,7 +12,7 @@ from sqlite3 import Connection
 from typing import Any, TypeVar
 
 from statebus.stores._base import Append
-from statebus.stores.sqlite._reads import as_json
+from statebus.stores._rows import as_json
 
 T = TypeVar("T")
 
@@ -126,7 +126,7 @@ def _describe(db: Connection, described: dict[int, Append]) -> None:
 def lease(db: Connection, calls: list[tuple[str, str, float | None]]) -> list[bool]:
     """Take or renew each lease in order, or release it where its seconds are None."""
     now = time.time()
-    [(found,)] = db.execute(_FIND_LEASES, (as_json({call[0] for call in calls}), now))
+    [(found,)] = db.execute(_FIND_LEASES, (as_json([call[0] for call in calls]), now))
     holders = json.loads(found)
     granted: list[bool] = []
     changed: dict[str, tuple[str, str, float] | None] = {}

@@ -1,0 +1,222 @@
+"""Connections to a database server, for both asyncio drivers.
+
+Every request is one round trip with a deadline. It runs in a task that the pool owns, so a
+cancelled caller neither waits for the server nor spoils a connection. The drivers' own pools do not
+serve here: a writer must learn whether a failed request was ever sent, and why a connection failed.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+from statebus.errors import (
+    CommitUnknownError,
+    InvalidValueError,
+    MisuseError,
+    SetupError,
+    StateBusError,
+    StoreError,
+    StoreUnavailableError,
+)
+from statebus.stores._common import on_asyncio
+from statebus.stores._url import ServerUrl
+
+T = TypeVar("T")
+
+
+class Link(ABC):
+    """One connection."""
+
+    @abstractmethod
+    async def is_stale(self) -> bool:
+        """Say, without a round trip, whether the server has hung up."""
+
+    @abstractmethod
+    def sever(self) -> None:
+        """Make the request that is under way fail now."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Disconnect without waiting for the server."""
+
+
+L = TypeVar("L", bound=Link)
+
+
+class Server(ABC, Generic[L]):
+    """What a pool needs to know about a driver."""
+
+    def __init__(self, url: ServerUrl, timeout: float) -> None:
+        self.url = url
+        self.timeout = timeout
+
+    @abstractmethod
+    async def connect(self) -> L: ...
+
+    @abstractmethod
+    def refusal(self, error: Exception) -> tuple[type[StoreError], str] | None:
+        """Return an error class and advice if the server said no, or None if contact was lost."""
+
+
+class _Lost(Exception):
+    """Contact was lost after a request may have been sent."""
+
+    def __init__(self, reason: str, timed_out: bool) -> None:
+        super().__init__(reason)
+        self.timed_out = timed_out
+
+
+class Pool(Generic[L]):
+    """Up to ``size`` connections, made when they are needed.
+
+    A subscription lives on its connection, so ``reconnect=False`` makes its loss an error.
+    """
+
+    def __init__(self, server: Server[L], size: int, *, reconnect: bool = True) -> None:
+        if not on_asyncio():
+            raise SetupError(
+                f"The driver for {server.url.scheme}:// runs on asyncio only. Run on asyncio, or "
+                "use SQLite, which also runs on trio."
+            )
+        self._server = server
+        self._reconnect = reconnect
+        self._slots = asyncio.Semaphore(size)
+        self._idle: list[L] = []
+        self._tasks: dict[asyncio.Task[Any], L | None] = {}
+        self._latest: dict[Hashable, asyncio.Task[Any]] = {}
+        self._closed = False
+
+    async def run(
+        self, request: Callable[[L], Awaitable[T]], *, commits: bool = False, order: Hashable = None
+    ) -> T:
+        """Make a request, and repeat it once on a new connection if an old one had died.
+
+        One that ``commits`` raises `CommitUnknownError` instead. Requests with the same ``order``
+        reach the server in the order they were made, even if their callers were cancelled.
+        """
+        if self._closed:
+            raise self._closed_error()
+        task = asyncio.create_task(self._serve(request, commits, self._latest.get(order)))
+        self._tasks[task] = None
+        if order is not None:
+            self._latest[order] = task
+        task.add_done_callback(lambda _: self._forget(task, order))
+        await asyncio.wait([task])
+        outcome = self._closed_error() if task.cancelled() else task.result()
+        if isinstance(outcome, StateBusError):
+            raise outcome
+        return outcome
+
+    async def close(self, grace: float = 1) -> None:
+        """Give requests ``grace`` seconds to finish, then end them, and disconnect."""
+        self._closed = True
+        with anyio.CancelScope(shield=True):
+            await self._drop_idle()
+            try:
+                if self._tasks:
+                    await asyncio.wait(self._tasks, timeout=grace)
+            finally:
+                for task, link in self._tasks.items():
+                    (task.cancel if link is None else link.sever)()
+            if self._tasks:
+                await asyncio.wait(self._tasks)
+
+    def _forget(self, task: asyncio.Task[Any], order: Hashable) -> None:
+        del self._tasks[task]
+        if self._latest.get(order) is task:
+            del self._latest[order]
+
+    async def _serve(
+        self, request: Callable[[L], Awaitable[T]], commits: bool, after: asyncio.Task[Any] | None
+    ) -> T | StateBusError:
+        # Errors are made here and raised elsewhere, so that none is chained to a driver's.
+        if after is not None:
+            await asyncio.wait([after])
+        for _ in range(2):
+            try:
+                return await self._attempt(request)
+            except _Lost as error:
+                reason, final = str(error), commits or error.timed_out or self._closed
+            except Exception as error:
+                return self._explain(error)
+            await self._drop_idle()
+            if final or not self._reconnect:
+                break
+        if not commits:
+            return self._unavailable(reason)
+        return CommitUnknownError(
+            f"Lost contact with {self._server.url} during a commit: {reason}. The write is whole "
+            "or absent: read the session to see which."
+        )
+
+    async def _attempt(self, request: Callable[[L], Awaitable[T]]) -> T:
+        async with asyncio.timeout(self._server.timeout):
+            await self._slots.acquire()
+        try:
+            return await self._send(await self._link(), request)
+        finally:
+            self._slots.release()
+
+    async def _link(self) -> L:
+        while self._idle:
+            link = self._idle.pop()
+            if not self._reconnect or not await link.is_stale():
+                return link
+            await link.close()
+        async with asyncio.timeout(self._server.timeout):
+            return await self._server.connect()
+
+    async def _send(self, link: L, request: Callable[[L], Awaitable[T]]) -> T:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task is not None
+        self._tasks[task] = link
+        timer = loop.call_later(self._server.timeout, link.sever)
+        sound = False
+        try:
+            result = await request(link)
+            sound = True
+            return result
+        except Exception as error:
+            if isinstance(error, StateBusError | UnicodeError) or self._server.refusal(error):
+                raise
+            timed_out = loop.time() >= timer.when() - 0.02
+            raise _Lost(self._reason(TimeoutError() if timed_out else error), timed_out) from None
+        finally:
+            timer.cancel()
+            self._tasks[task] = None
+            if sound and not self._closed:
+                self._idle.append(link)
+            else:
+                await link.close()
+
+    async def _drop_idle(self) -> None:
+        while self._idle:
+            await self._idle.pop().close()
+
+    def _explain(self, error: Exception) -> StateBusError:
+        if isinstance(error, StateBusError):
+            return error
+        if isinstance(error, UnicodeEncodeError):
+            return InvalidValueError("A name holds a lone surrogate. Use valid Unicode text.")
+        refusal = self._server.refusal(error)
+        if refusal is None:
+            return self._unavailable(self._reason(error))
+        kind, advice = refusal
+        return kind(f"{self._server.url} refused: {self._reason(error)}. {advice}")
+
+    def _reason(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            return f"no answer in time (timeout={self._server.timeout:g})"
+        return self._server.url.scrub(error)
+
+    def _unavailable(self, reason: str) -> StoreUnavailableError:
+        return StoreUnavailableError(
+            f"Cannot reach {self._server.url}: {reason}. Check the address and that the server is "
+            "running, then try again."
+        )
+
+    def _closed_error(self) -> MisuseError:
+        return MisuseError(f"The store at {self._server.url} was closed. Open it again first.")

@@ -1,0 +1,112 @@
+"""redis-py, as the pool sees it."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from redis import exceptions
+from redis.asyncio import ConnectionPool
+
+from statebus.errors import SetupError, StoreError, StoreUnavailableError
+from statebus.stores._pool import Link, Server
+from statebus.stores.redis._scripts import Script
+
+Argument = str | bytes | int | float
+
+# The pool has the deadlines, and replies are read as RESP2 sends them.
+_FIXED = {"protocol": 2, "decode_responses": False, "socket_timeout": None, "encoding": "utf-8"}
+_ON_A_CLUSTER = (
+    "On a cluster, give a prefix with a hash tag, such as {statebus}, and the address of the node "
+    "that holds its slot."
+)
+_PASSING = (
+    exceptions.BusyLoadingError,
+    exceptions.ReadOnlyError,
+    exceptions.ClusterDownError,
+    exceptions.TryAgainError,
+)
+
+
+class RedisLink(Link):
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self._deadline: asyncio.Timeout | None = None
+
+    async def evaluate(self, script: Script, keys: Sequence[str], args: Sequence[Argument]) -> Any:
+        with suppress(exceptions.NoScriptError):
+            return await self.command("EVALSHA", script.sha, len(keys), *keys, *args)
+        return await self.command("EVAL", script.text, len(keys), *keys, *args)
+
+    async def command(self, *words: Argument) -> Any:
+        await self._severably(self._connection.send_command(*words))
+        return await self._severably(self._connection.read_response())
+
+    async def message(self, seconds: float) -> Any:
+        """Wait that long for the next thing that a subscriber is sent."""
+        return await self._severably(self._connection.read_response(timeout=seconds))
+
+    async def _severably(self, step: Awaitable[Any]) -> Any:
+        try:
+            async with asyncio.timeout(None) as self._deadline:
+                return await step
+        finally:
+            self._deadline = None
+
+    async def is_stale(self) -> bool:
+        connection = self._connection
+        can_read = getattr(connection, "can_read", None) or connection.can_read_destructive
+        try:
+            return not connection.is_connected or bool(await can_read())
+        except (exceptions.RedisError, OSError):
+            return True
+
+    def sever(self) -> None:
+        if self._deadline is not None and not self._deadline.expired():
+            self._deadline.reschedule(0)
+
+    async def close(self) -> None:
+        await self._connection.disconnect(nowait=True)
+
+
+class RedisServer(Server[RedisLink]):
+    def read_options(self) -> int:
+        """Check the URL's options, and return the number of its database."""
+        with suppress(ValueError, TypeError, exceptions.RedisError):
+            self._factory = ConnectionPool.from_url(self.url.for_driver(), **_FIXED)
+            self._factory.connection_kwargs.update(_FIXED)
+            database = int(self._new_connection().db)
+            if re.fullmatch(r"/?[0-9]*/?", self.url.path):
+                return database
+        raise SetupError(
+            f"The URL for {self.url} has a port, database number or option that is not valid. Give "
+            "redis-py's options, or prefix, timeout and pool_size."
+        )
+
+    def _new_connection(self) -> Any:
+        return self._factory.connection_class(**self._factory.connection_kwargs)
+
+    async def connect(self) -> RedisLink:
+        connection = self._new_connection()
+        link = RedisLink(connection)
+        try:
+            await connection.connect()
+        except BaseException:
+            await link.close()
+            raise
+        return link
+
+    def refusal(self, error: Exception) -> tuple[type[StoreError], str] | None:
+        text = str(error)
+        if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
+            return StoreError, "Check the user and the password in the URL, and their ACL."
+        if isinstance(error, _PASSING) or re.match("BUSY|MISCONF|NOREPLICAS|MASTERDOWN", text):
+            return StoreUnavailableError, "Check that it is a healthy primary, then try again."
+        if isinstance(error, exceptions.AskError | exceptions.ClusterCrossSlotError):
+            return StoreError, _ON_A_CLUSTER
+        if isinstance(error, exceptions.OutOfMemoryError):
+            return StoreError, "Raise maxmemory, or delete or expire some sessions."
+        if isinstance(error, exceptions.ResponseError | exceptions.DataError):
+            return StoreError, "Check the server, and that nothing else writes under the prefix."
+        return None
