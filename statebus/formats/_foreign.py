@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from statebus import Block, ImageBlock
-from statebus.formats._wire import ANTHROPIC, format_of, note_of
+from statebus.formats._wire import ANTHROPIC, RESPONSES, format_of, note_of
 
 _DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+);base64,")
 _PDF = "application/pdf"
@@ -34,6 +34,11 @@ def image_at(url: str, extra: Mapping[str, Any]) -> ImageBlock:
 
 def url_of(image: ImageBlock) -> str | None:
     return image.url if image.data is None else f"data:{image.media_type};base64,{image.data}"
+
+
+def is_item(block: Block) -> bool:
+    """Tell whether a block is a whole Responses item, which is no part of anyone's message."""
+    return bool(note_of(block, RESPONSES).get("whole"))
 
 
 def pdf_of(block: Block) -> Pdf | None:

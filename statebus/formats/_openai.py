@@ -22,7 +22,7 @@ def write_role(message: Message, note: Note) -> str:
     return "developer" if message.role == "system" and note.get("developer") else message.role
 
 
-def opaque(data: Mapping[str, Any], name: str, kind: str = "", **note: object) -> OpaqueBlock:
+def opaque(data: Mapping[str, Any], name: str, kind: str = "", /, **note: object) -> OpaqueBlock:
     """Keep a part or an item of an unknown type whole."""
     kind = kind or string(data, "type")
     if kind in ("tool_use", "tool_result"):

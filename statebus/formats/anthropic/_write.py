@@ -14,12 +14,11 @@ from statebus import (
     ToolUseBlock,
     thaw,
 )
-from statebus.formats._foreign import as_text, pdf_of, split_data_url
+from statebus.formats._foreign import as_text, is_item, pdf_of, split_data_url
 from statebus.formats._pairs import IdRules, Piece, arrange
 from statebus.formats._wire import (
     ANTHROPIC,
     FORMATS,
-    RESPONSES,
     Json,
     checked_messages,
     format_of,
@@ -58,7 +57,7 @@ def to_request(messages: Iterable[Message]) -> Json:
 def _turns(pieces: list[Piece]) -> list[_Turn]:
     """Join the results for one assistant message, and leave out messages with nothing to send."""
     turns: list[_Turn] = []
-    for previous, piece in itertools.pairwise([None, *pieces]):
+    for previous, piece in zip([None, *pieces], pieces, strict=False):
         message = piece.message
         blocks = [_result(piece.result)] if piece.result else _blocks(piece.blocks, message.role)
         if message.interrupted:
@@ -133,7 +132,7 @@ def _block(block: Block, role: str) -> Json | None:
         return _written(block, thinking=block.thinking, signature=block.signature)
     if ours and not isinstance(block, ImageBlock):
         return _written(block)
-    if role != "user" or note_of(block, RESPONSES).get("whole"):
+    if role != "user" or is_item(block):
         return None
     if isinstance(block, ImageBlock) and (source := _image_source(block)):
         return _written(block, source=with_fields(source, note_of(block, ANTHROPIC), "source"))

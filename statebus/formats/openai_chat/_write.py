@@ -13,7 +13,7 @@ from statebus import (
     ToolResultBlock,
     ToolUseBlock,
 )
-from statebus.formats._foreign import as_text, pdf_of, url_of
+from statebus.formats._foreign import as_text, is_item, pdf_of, url_of
 from statebus.formats._openai import arguments_of, free_text, result_text, write_role
 from statebus.formats._pairs import Piece, arrange
 from statebus.formats._wire import (
@@ -85,7 +85,7 @@ def _part(block: Block, *, media: bool) -> Json | None:
         return with_fields({"type": kind, kind: block.text}, note)
     if isinstance(block, OpaqueBlock) and format_of(block) == CHAT:
         return with_fields({}, note)
-    if not media or isinstance(block, ThinkingBlock):
+    if not media or isinstance(block, ThinkingBlock) or is_item(block):
         return None
     if isinstance(block, ImageBlock) and (url := url_of(block)) is not None:
         image = url if note.get("bare") else with_fields({"url": url}, note, "inner")

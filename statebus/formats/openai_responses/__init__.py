@@ -1,6 +1,7 @@
 """OpenAI's Responses API."""
 
 from statebus.formats.openai_responses._read import from_request
+from statebus.formats.openai_responses._record import record
 from statebus.formats.openai_responses._write import to_request
 
-__all__ = ["from_request", "to_request"]
+__all__ = ["from_request", "record", "to_request"]

@@ -13,7 +13,7 @@ from statebus import (
     ToolResultBlock,
     ToolUseBlock,
 )
-from statebus.formats._foreign import as_text, pdf_of, url_of
+from statebus.formats._foreign import as_text, is_item, pdf_of, url_of
 from statebus.formats._openai import arguments_of, free_text, result_text, write_role
 from statebus.formats._pairs import Piece, arrange
 from statebus.formats._wire import (
@@ -54,7 +54,7 @@ def _is_only_text(message: Message, note: Note) -> bool:
 
 
 def linked(items: list[Item]) -> list[Json]:
-    """Leave out reasoning that lost the item after it, and the ids that depend on reasoning."""
+    """Leave out unfit items, reasoning that lost the item after it, and the ids that need it."""
     kept: list[Item] = []
     for item in reversed(items):
         item_id = item.data.get("id")
@@ -70,7 +70,7 @@ def linked(items: list[Item]) -> list[Json]:
             reasoning.add(data.get("id"))
         elif note.get("needs") not in reasoning:
             data = _without_id(data)
-        if data:
+        if data and not note.get("unfit"):
             sent.append(data)
     return sent
 
@@ -96,14 +96,18 @@ def items_of(piece: Piece) -> list[Item]:
     if message.role == "assistant":
         return _reply(piece.blocks)
     note = note_of(message, RESPONSES)
-    whole = [block for block in piece.blocks if note_of(block, RESPONSES).get("whole")]
-    items = [Item(with_fields({}, note_of(block, RESPONSES))) for block in whole]
-    parts = _input_parts([block for block in piece.blocks if block not in whole])
+    items = [_whole(block) for block in piece.blocks if is_item(block)]
+    parts = _input_parts([block for block in piece.blocks if not is_item(block)])
     if parts:
         plain = len(parts) == 1 and parts[0].keys() == {"type", "text"} and not note.get("list")
         data = {"role": write_role(message, note), "content": parts[0]["text"] if plain else parts}
         items.append(Item(with_fields(data, note, "item")))
     return items
+
+
+def _whole(block: Block) -> Item:
+    note = note_of(block, RESPONSES)
+    return Item(with_fields({}, note), note)
 
 
 def _output(result: ToolResultBlock, call: ToolUseBlock | None) -> Json:
@@ -155,8 +159,8 @@ def _reply(blocks: Sequence[Block]) -> list[Item]:
         elif isinstance(block, ThinkingBlock):
             if data := _reasoning(block, note):
                 items.append(Item(data, note))
-        elif note.get("whole"):
-            items.append(Item(with_fields({}, note), note))
+        elif is_item(block):
+            items.append(_whole(block))
         elif isinstance(block, TextBlock) or (isinstance(block, OpaqueBlock) and "part" in note):
             _add_content(items, block, note)
     return items

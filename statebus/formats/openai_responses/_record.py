@@ -1,0 +1,109 @@
+"""A Responses stream as a reply."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from statebus import Block, Message, TextBlock, ToolUseBlock
+from statebus.formats._stream import Recorder, Stream, cut_off, record_with, reported
+from statebus.formats._wire import RESPONSES, as_list, as_object, noted, string
+from statebus.formats.openai_responses._read import CALLS, PARAGRAPH, link_after, output_blocks
+
+if TYPE_CHECKING:
+    from statebus import Reply, Turn
+
+
+async def record(turn: "Turn", stream: Stream, *, id: str | None = None) -> Message:
+    """Stream one response into a reply of ``turn``, and return its message.
+
+    ``stream`` is sync or async, gives dicts or the SDK's objects, and is closed at the end. If it
+    breaks off or reports an error, what arrived is stored as interrupted and `StreamError` is
+    raised. An empty reply is returned but not stored. ``id`` is the id to give the message.
+    """
+    return await record_with(_Recorder, turn, stream, id)
+
+
+class _Recorder(Recorder):
+    """Deltas keep viewers current. Each finished item then replaces the blocks that they built."""
+
+    provider = "openai"
+
+    def __init__(self, reply: "Reply") -> None:
+        super().__init__(reply)
+        self.done: dict[int, list[Block]] = {}
+        self.ids: dict[int, object] = {}
+        self.paragraphs: dict[int, object] = {}
+
+    async def feed(self, event: Mapping[str, Any]) -> None:
+        kind = string(event, "type").removeprefix("response.")
+        match kind:
+            case "output_text.delta" | "refusal.delta":
+                part = event["output_index"], event.get("content_index") or 0
+                await self.reply.text(string(event, "delta"), part=part)
+            case "function_call_arguments.delta" | "custom_tool_call_input.delta":
+                await self.reply.arguments(string(event, "delta"), part=(event["output_index"], 0))
+            case "reasoning_summary_text.delta" | "reasoning_text.delta":
+                await self.think(event)
+            case "output_item.added":
+                await self.start(event["output_index"], as_object(event["item"], "'item'"))
+            case "output_item.done":
+                await self.close(event["output_index"], as_object(event["item"], "'item'"))
+            case "created" | "completed" | "incomplete" | "failed":
+                await self.update(kind, as_object(event["response"], "'response'"))
+            case "error":
+                raise reported(event.get("error") or event)
+
+    async def think(self, event: Mapping[str, Any]) -> None:
+        index, piece = event["output_index"], string(event, "delta")
+        paragraph = event.get("summary_index"), event.get("content_index")
+        if self.paragraphs.get(index, paragraph) != paragraph:
+            piece = PARAGRAPH + piece
+        self.paragraphs[index] = paragraph
+        await self.reply.thinking(piece, part=(index, 0))
+
+    async def start(self, index: int, item: Mapping[str, Any]) -> None:
+        self.ids[index] = item.get("id")
+        if item.get("type") in CALLS:
+            name, call_id = string(item, "name"), string(item, "call_id")
+            await self.reply.start_call(name, id=call_id, part=(index, 0))
+
+    async def close(self, index: int, item: Mapping[str, Any]) -> None:
+        self.ids[index] = item.get("id")
+        if item.get("type") == "message" and not item.get("content"):
+            return
+        before = self.done.get(index - 1)
+        blocks = output_blocks(item, link_after(before[-1] if before else None), set())
+        first = blocks[0]
+        unfinished = item.get("status") in ("incomplete", "in_progress")
+        if unfinished and isinstance(first, ToolUseBlock) and not first.arguments:
+            blocks = [cut_off(first)]
+        if blocks == self.done.get(index):
+            return
+        self.done[index] = blocks
+        for number, block in enumerate(blocks):
+            if not isinstance(block, TextBlock) or block.text:
+                await self.reply.block(block, part=(index, number))
+
+    async def update(self, kind: str, response: Mapping[str, Any]) -> None:
+        if response.get("model"):
+            self.reply.model = string(response, "model")
+        if response.get("id"):
+            self.reply.extra = noted(RESPONSES, response_id=string(response, "id"))
+        if response.get("usage"):
+            await self.reply.usage(response["usage"])
+        if kind == "failed":
+            raise reported(response.get("error") or "that the response failed")
+        if kind != "created":
+            await self.finish(kind, response)
+
+    async def finish(self, status: str, response: Mapping[str, Any]) -> None:
+        # The last event has the last word, but a proxy may list fewer items than it streamed.
+        places = {item_id: index for index, item_id in self.ids.items() if item_id}
+        for position, entry in enumerate(as_list(response.get("output") or [], "'output'")):
+            item = as_object(entry, "an item")
+            if item.get("id") in places:
+                await self.close(places[item["id"]], item)
+            elif position not in self.done:
+                await self.close(position, item)
+        details = as_object(response.get("incomplete_details") or {}, "'incomplete_details'")
+        self.reply.stop_reason = string(details, "reason") if details.get("reason") else status
+        self.finished = True
