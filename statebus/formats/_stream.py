@@ -3,18 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import anyio
 import anyio.to_thread
 from anyio.lowlevel import checkpoint
 
-from statebus import Message, ToolUseBlock
+from statebus import Message, Reply, ToolUseBlock, Turn
 from statebus.errors import InvalidValueError, StreamError
 from statebus.formats._wire import as_object, located
-
-if TYPE_CHECKING:
-    from statebus import Reply, Turn
 
 Stream = Iterable[Any] | AsyncIterable[Any]
 
@@ -28,7 +25,7 @@ class Recorder(ABC):
 
     provider: ClassVar[str]
 
-    def __init__(self, reply: "Reply") -> None:
+    def __init__(self, reply: Reply) -> None:
         self.reply = reply
         #: The response is whole.
         self.finished = False
@@ -43,9 +40,7 @@ class Recorder(ABC):
     async def feed(self, event: Mapping[str, Any]) -> None: ...
 
 
-async def record_with(
-    kind: type[Recorder], turn: "Turn", stream: Stream, id: str | None
-) -> Message:
+async def record_with(kind: type[Recorder], turn: Turn, stream: Stream, id: str | None) -> Message:
     source = _source(stream)
     try:
         async with turn.reply(provider=kind.provider, id=id) as reply:
@@ -57,7 +52,6 @@ async def record_with(
     finally:
         with anyio.move_on_after(_GRACE, shield=True), suppress(Exception):
             await source.close()
-    assert reply.message is not None
     return reply.message
 
 

@@ -126,9 +126,10 @@ def test_blank_text_and_unsigned_thinking_are_left_out():
     assert valid(anthropic, messages) == {"messages": [ASK, {"role": "assistant", "content": "So"}]}
 
 
-def test_an_interrupted_reply_loses_what_it_had_only_begun():
+@pytest.mark.parametrize("how", [{"interrupted": True}, {"stop_reason": "max_tokens"}])
+def test_a_reply_cut_short_loses_what_it_had_only_begun(how):
     search = OpaqueBlock("server_tool_use", extra={"id": "s", "name": "web_search", "input": {}})
-    reply = Message.assistant(["Looking", search, ThinkingBlock("Hm", "sig")], interrupted=True)
+    reply = Message.assistant(["Looking", search, ThinkingBlock("Hm", "sig")], **how)
     request = valid(anthropic, [Message.user("Hi"), reply, Message.user("Stop")])
     assert request["messages"][1] == {"role": "assistant", "content": "Looking"}
 

@@ -173,6 +173,7 @@ def test_a_string_input_becomes_a_list_as_the_history_grows():
         ({}, "'role' is missing"),
         ({"role": "tool", "content": "x"}, "the role 'tool'"),
         ({"type": "function_call", "name": "f", "arguments": "{}"}, "'call_id' is missing"),
+        (reasoning([], encrypted_content="e"), "'id' must be a string"),
         (output({"n": 1}), "'output'"),
         (reasoning(summary="Hm"), "'summary'"),
     ],

@@ -1,22 +1,20 @@
 """An Anthropic stream as a reply."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from statebus import Block, Message, OpaqueBlock, ToolUseBlock
+from statebus import Block, Message, OpaqueBlock, Reply, ToolUseBlock, Turn
 from statebus.errors import FormatError
 from statebus.formats._stream import Recorder, Stream, cut_off, record_with, reported
 from statebus.formats._wire import ANTHROPIC, Json, as_object, noted, other_fields, string
 from statebus.formats.anthropic._read import read_block
-
-if TYPE_CHECKING:
-    from statebus import Reply, Turn
+from statebus.values import freeze
 
 #: The field of each delta that holds a piece of text.
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
 
-async def record(turn: "Turn", stream: Stream, *, id: str | None = None) -> Message:
+async def record(turn: Turn, stream: Stream, *, id: str | None = None) -> Message:
     """Stream one response into a reply of ``turn``, and return its message.
 
     ``stream`` is sync or async, gives dicts or the SDK's objects, and is closed at the end. If it
@@ -59,7 +57,7 @@ class _Open:
 class _Recorder(Recorder):
     provider = "anthropic"
 
-    def __init__(self, reply: "Reply") -> None:
+    def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self.open: dict[object, _Open] = {}
         self.usage: Json = {}
@@ -79,8 +77,9 @@ class _Recorder(Recorder):
             case "message_delta":
                 await self.update(as_object(event["delta"], "'delta'"), event.get("usage"))
             case "message_stop":
+                # Of a block that never stopped, the arguments show whether it is whole.
                 for block in self.open.values():
-                    await self.stop(block, whole=False)
+                    await self.stop(block, whole=bool(block.pieces))
                 self.finished = True
             case "error":
                 raise reported(event.get("error"))
@@ -104,7 +103,7 @@ class _Recorder(Recorder):
         for key in ("stop_details", "stop_sequence", "container"):
             if fields.get(key) is not None:
                 self.details |= other_fields({key: fields[key]}, ())
-        self.reply.extra = noted(ANTHROPIC, list=True, **self.details)
+        self.reply.extra = freeze(noted(ANTHROPIC, list=True, **self.details))
         if usage:
             self.usage |= {k: v for k, v in as_object(usage, "'usage'").items() if v is not None}
             await self.reply.usage(self.usage)

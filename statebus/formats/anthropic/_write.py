@@ -60,7 +60,7 @@ def _turns(pieces: list[Piece]) -> list[_Turn]:
     for previous, piece in zip([None, *pieces], pieces, strict=False):
         message = piece.message
         blocks = [_result(piece.result)] if piece.result else _blocks(piece.blocks, message.role)
-        if message.interrupted:
+        if message.interrupted or message.stop_reason == "max_tokens":
             blocks = _finished(blocks)
         if previous and previous.result and (piece.result or previous.message is message):
             turns[-1].blocks.extend(blocks)
@@ -75,7 +75,7 @@ def _turns(pieces: list[Piece]) -> list[_Turn]:
 
 def _finished(blocks: list[Json]) -> list[Json]:
     """Leave out what a reply that was cut short began: server calls, and thinking at its end."""
-    answered = {block.get("tool_use_id") for block in blocks}
+    answered = [block.get("tool_use_id") for block in blocks]
     kept = [b for b in blocks if not b["type"].endswith("_tool_use") or b.get("id") in answered]
     while kept and kept[-1]["type"] in _THINKING:
         kept.pop()

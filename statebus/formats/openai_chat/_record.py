@@ -1,22 +1,20 @@
 """A Chat Completions stream as a reply."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from statebus import Message, ToolUseBlock
+from statebus import Message, Reply, ToolUseBlock, Turn
 from statebus.formats._stream import Recorder, Stream, cut_off, record_with, reported
 from statebus.formats._wire import CHAT, Json, as_list, as_object, noted, other_fields, string
 from statebus.formats.openai_chat._read import REASONING_FIELDS, field_block, legacy_call, tool_call
-
-if TYPE_CHECKING:
-    from statebus import Reply, Turn
+from statebus.values import freeze
 
 #: Lists that arrive in pieces and go back with the message.
 _LISTS = ("annotations", "reasoning_details")
 _LEGACY = "function_call"
 
 
-async def record(turn: "Turn", stream: Stream, *, id: str | None = None) -> Message:
+async def record(turn: Turn, stream: Stream, *, id: str | None = None) -> Message:
     """Stream choice 0 of one response into a reply of ``turn``, and return its message.
 
     ``stream`` is sync or async, gives dicts or the SDK's objects, and is closed at the end. If it
@@ -59,7 +57,7 @@ class _Call:
 class _Recorder(Recorder):
     provider = "openai"
 
-    def __init__(self, reply: "Reply") -> None:
+    def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self.calls: list[_Call] = []
         self.by_index: dict[object, _Call] = {}
@@ -123,7 +121,7 @@ class _Recorder(Recorder):
         if reason == "error":
             raise reported('the finish reason "error"')
         self.reply.stop_reason = reason
-        self.reply.extra = noted(CHAT, fields=other_fields(self.lists, ()))
+        self.reply.extra = freeze(noted(CHAT, fields=other_fields(self.lists, ())))
         for field, pieces in self.beside.items():
             await self.reply.block(field_block(field, "".join(pieces)), part=field)
         for call in self.calls:

@@ -88,6 +88,9 @@ class _Reader:
 
 
 def kind_of(item: Mapping[str, Any]) -> str:
+    """Return an item's type, having checked the two fields that any item may have."""
+    if item.get("id") is not None:
+        string(item, "id")
     if item.get("type") is not None:
         return string(item, "type")
     return "item_reference" if "id" in item and "role" not in item else "message"

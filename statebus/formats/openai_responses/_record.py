@@ -1,18 +1,15 @@
 """A Responses stream as a reply."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from statebus import Block, Message, TextBlock, ToolUseBlock
+from statebus import Block, Message, Reply, TextBlock, ThinkingBlock, ToolUseBlock, Turn
 from statebus.formats._stream import Recorder, Stream, cut_off, record_with, reported
 from statebus.formats._wire import RESPONSES, as_list, as_object, noted, string
 from statebus.formats.openai_responses._read import CALLS, PARAGRAPH, link_after, output_blocks
 
-if TYPE_CHECKING:
-    from statebus import Reply, Turn
 
-
-async def record(turn: "Turn", stream: Stream, *, id: str | None = None) -> Message:
+async def record(turn: Turn, stream: Stream, *, id: str | None = None) -> Message:
     """Stream one response into a reply of ``turn``, and return its message.
 
     ``stream`` is sync or async, gives dicts or the SDK's objects, and is closed at the end. If it
@@ -27,11 +24,12 @@ class _Recorder(Recorder):
 
     provider = "openai"
 
-    def __init__(self, reply: "Reply") -> None:
+    def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self.done: dict[int, list[Block]] = {}
         self.ids: dict[int, object] = {}
         self.paragraphs: dict[int, object] = {}
+        self.quiet: int | None = None
 
     async def feed(self, event: Mapping[str, Any]) -> None:
         kind = string(event, "type").removeprefix("response.")
@@ -61,6 +59,10 @@ class _Recorder(Recorder):
         await self.reply.thinking(piece, part=(index, 0))
 
     async def start(self, index: int, item: Mapping[str, Any]) -> None:
+        if self.quiet is not None and self.reply.current((self.quiet, 0)) is None:
+            # The item before is still open and has shown nothing. This holds its place.
+            await self.reply.block(ThinkingBlock(""), part=(self.quiet, 0))
+        self.quiet = None if item.get("type") == "message" else index
         self.ids[index] = item.get("id")
         if item.get("type") in CALLS:
             name, call_id = string(item, "name"), string(item, "call_id")

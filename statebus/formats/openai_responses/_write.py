@@ -83,7 +83,7 @@ def _without_id(item: Json) -> Json:
         return {} if str(item.get("type")).endswith("_call") else item
     content = item["content"]
     if not isinstance(content, str):
-        content = "".join(part.get("text") or part.get("refusal") or "" for part in content)
+        content = "".join(str(part.get("text") or part.get("refusal") or "") for part in content)
     phase = {"phase": item["phase"]} if item.get("phase") else {}
     return {"role": "assistant", "content": content, **phase}
 

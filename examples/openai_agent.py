@@ -1,0 +1,77 @@
+"""A chat agent on the OpenAI SDK, with one tool and a history that outlives the process.
+
+    OPENAI_API_KEY=... python examples/openai_agent.py --store chat.db --session alice
+
+For a compatible local server, also set OPENAI_BASE_URL and pass --model.
+Type a message a line, and Ctrl-D to leave. `statebus tail alice --store chat.db` follows along.
+"""
+
+import argparse
+import sys
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import anyio
+from openai import AsyncOpenAI
+
+from statebus import Message, MessageWindow, Session, StateBus
+from statebus.events import ReplyDelta
+from statebus.formats import openai_chat
+
+PROMPT = "You are a helpful assistant. Be brief."
+TOOL = {
+    "name": "local_time",
+    "description": "The time now in an IANA time zone, such as Europe/Oslo.",
+    "parameters": {
+        "type": "object",
+        "properties": {"zone": {"type": "string"}},
+        "required": ["zone"],
+    },
+}
+
+
+def local_time(zone: str) -> str:
+    return datetime.now(ZoneInfo(zone)).strftime("%A %H:%M %Z")
+
+
+async def answer(session: Session, client: AsyncOpenAI, model: str, text: str) -> None:
+    async with session.turn() as turn:
+        await turn.add_message(Message.user(text))
+        while True:
+            window = MessageWindow().select(await turn.snapshot(), system=PROMPT)
+            stream = await client.chat.completions.create(
+                model=model,
+                tools=[{"type": "function", "function": TOOL}],
+                stream=True,
+                stream_options={"include_usage": True},
+                **openai_chat.to_request(window),
+            )
+            reply = await openai_chat.record(turn, stream)
+            print()
+            if not reply.tool_calls:
+                break
+            async with anyio.create_task_group() as tasks:
+                for call in reply.tool_calls:
+                    tasks.start_soon(turn.run_tool, call, local_time)
+
+
+def show(event: ReplyDelta) -> None:
+    if event.kind == "text":
+        print(event.text, end="", flush=True)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description="Chat with a model through the OpenAI SDK.")
+    parser.add_argument("--store", default="chat.db")
+    parser.add_argument("--session", default="chat")
+    parser.add_argument("--model", default="gpt-5-mini")
+    options = parser.parse_args()
+    async with StateBus(options.store) as bus, AsyncOpenAI() as client:
+        bus.subscribe(show, ReplyDelta)
+        async for line in anyio.wrap_file(sys.stdin):
+            if text := line.strip():
+                await answer(bus.session(options.session), client, options.model, text)
+
+
+if __name__ == "__main__":
+    anyio.run(main)
