@@ -140,7 +140,9 @@ class CancelRequested(Event):
 
 @attrs.frozen
 class TurnEnded(Event):
-    """``outcome`` is completed, cancelled, error, or abandoned when the holder had died."""
+    """``outcome`` is completed, error, cancelled (by ``cancel()`` or a rewind), interrupted (its
+    task was cancelled, or the bus closed) or abandoned (its holder had died).
+    """
 
     type = "turn_ended"
     turn_id: str

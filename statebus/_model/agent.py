@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from statebus._model.blocks import check_flag
 from statebus._model.data import Data, checked, value_class
 from statebus._model.values import (
     EMPTY,
@@ -42,11 +43,13 @@ class Rule(Data):
 
     ``tool`` and the values of ``arguments`` are shell-style patterns, as in `fnmatch`. A call
     matches when its name does, and so does each named argument (as JSON, if it is not a string).
+    With ``exact`` it may have no other arguments.
     """
 
     action: str = checked(_action)
     tool: str = checked(clean_text, default="*")
     arguments: Mapping[str, str] = checked(_texts, default=EMPTY, hash=False)
+    exact: bool = checked(check_flag, default=False, kw_only=True)
 
 
 def _rules(value: object, path: str) -> tuple[Rule, ...]:

@@ -46,7 +46,7 @@ class Usage(Data):
             output or 0,
             cache_read_tokens=read or _count(inputs, "cached_tokens"),
             cache_write_tokens=written or _count(inputs, "cache_write_tokens"),
-            reasoning_tokens=_count(outputs, "reasoning_tokens"),
+            reasoning_tokens=_count(outputs, "reasoning_tokens", "thinking_tokens"),
         )
 
 
@@ -58,5 +58,5 @@ def _find(source: object, *names: str) -> Any:
     return None
 
 
-def _count(source: object, name: str) -> int:
-    return check_count(_find(source, name) or 0, name)
+def _count(source: object, *names: str) -> int:
+    return check_count(_find(source, *names) or 0, names[0])

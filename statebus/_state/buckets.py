@@ -1,0 +1,159 @@
+"""The data of a state: one immutable bucket for each concern, under one small mutable root.
+
+Applying an event swaps buckets in the root. A snapshot is a copy of the root alone, and a rollback
+is dropping one, so neither depends on how much the buckets hold.
+"""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import attrs
+
+from statebus._model.agent import Permissions, Task, ToolContext
+from statebus._model.blocks import Block, ToolResultBlock, ToolUseBlock
+from statebus._model.message import Message, Source
+from statebus._model.usage import Usage
+from statebus._model.values import EMPTY
+from statebus._state.table import NO_ROWS, Table
+
+
+class Entry(NamedTuple):
+    """A message in the transcript. It was added at ``seq``; a reply ``began`` before that."""
+
+    id: str
+    message: Message
+    tokens: int
+    seq: int
+    began: int
+    answers: tuple[str, ...]
+
+
+class Conversation(NamedTuple):
+    """``opener`` is the index of the user message that opened the latest turn, or -1."""
+
+    entries: Table[Entry] = NO_ROWS
+    turns: int = 0
+    opener: int = -1
+    user_tokens: int = 0
+    assistant_tokens: int = 0
+    system_tokens: int = 0
+
+
+class Summary(NamedTuple):
+    """Made at ``seq``, it stands for the entries up to seq ``through``, of ``covered`` tokens."""
+
+    message: Message
+    tokens: int
+    seq: int
+    through: int
+    covered: int
+
+
+class Edits(NamedTuple):
+    """What was done to the transcript other than adding to it.
+
+    ``revision`` is the seq of the latest such change. Entries from seq ``touched[0]`` to
+    ``touched[1]`` may have been written after a past that has changed since. ``cleared`` is the
+    seq at which the file cache was last cleared, and the paths that were spared.
+    """
+
+    revision: int = 0
+    pins: frozenset[str] = frozenset()
+    summaries: tuple[Summary, ...] = ()
+    touched: tuple[int, int] | None = None
+    cleared: tuple[int, tuple[str, ...]] = (0, ())
+
+
+class Spend(NamedTuple):
+    total: Usage = Usage()
+    context_size: int | None = None
+
+
+class Draft(NamedTuple):
+    id: str
+    source: Source
+    at: datetime
+    seq: int
+    blocks: tuple[Block, ...] = ()
+    unfinished: frozenset[int] = frozenset()
+    usage: Usage | None = None
+
+
+class Turns(NamedTuple):
+    active: str | None = None
+    since: int = 0
+    cancelling: bool = False
+    iteration: int = 0
+    outcome: str | None = None
+    error: str | None = None
+    used: Table[tuple[str, None]] = NO_ROWS
+
+
+_OUTCOMES = {name: name for name in ("timeout", "denied", "interrupted", "not_run")}
+_OUTCOMES["outcome_unknown"] = "unknown"
+
+
+class ToolCall(NamedTuple):
+    """A call and its ``status``: pending, asking, allowed, running, submitted or finished."""
+
+    call: ToolUseBlock
+    message_id: str
+    status: str = "pending"
+    started_at: datetime | None = None
+    result: ToolResultBlock | None = None
+    result_message_id: str | None = None
+
+    @property
+    def outcome(self) -> str | None:
+        """Once finished: success, error, timeout, denied, interrupted, not_run or unknown."""
+        if self.result is None:
+            return None
+        if not self.result.is_error:
+            return "success"
+        return _OUTCOMES.get(self.result.error_type or "", "error")
+
+
+class Tools(NamedTuple):
+    """Every call by key, and the keys of the unfinished ones with their place in the log."""
+
+    calls: Table[tuple[str, ToolCall]] = NO_ROWS
+    open: Table[tuple[str, tuple[int, int]]] = NO_ROWS
+
+
+@attrs.define(weakref_slot=False)
+class Root:
+    session_id: str
+    log_id: str = attrs.field(default="", eq=False)
+    seq: int = 0
+    metadata: Mapping[str, Any] = EMPTY
+    conversation: Conversation = Conversation()
+    edits: Edits = Edits()
+    spend: Spend = Spend()
+    draft: Draft | None = None
+    turns: Turns = Turns()
+    tools: Tools = Tools()
+    permissions: Permissions = Permissions()
+    tasks: Table[tuple[str, Task]] = NO_ROWS
+    variables: Table[tuple[str, Any]] = NO_ROWS
+    turn_variables: frozenset[str] = frozenset()
+    tool_context: ToolContext = ToolContext()
+
+    def copy(self) -> "Root":
+        return Root(
+            self.session_id,
+            self.log_id,
+            self.seq,
+            self.metadata,
+            self.conversation,
+            self.edits,
+            self.spend,
+            self.draft,
+            self.turns,
+            self.tools,
+            self.permissions,
+            self.tasks,
+            self.variables,
+            self.turn_variables,
+            self.tool_context,
+        )

@@ -1,0 +1,154 @@
+"""The transcript: adding messages, and the counts that follow from them."""
+
+from collections.abc import Mapping, Sequence
+
+from statebus._model.blocks import TextBlock, ToolResultBlock
+from statebus._model.message import Message
+from statebus._model.usage import Usage
+from statebus._model.values import wrong_type
+from statebus._state import tools
+from statebus._state.base import Reader, Writer, applies
+from statebus._state.buckets import Conversation, Entry, Root, Spend
+from statebus._state.table import Table
+from statebus._state.views import Transcript
+from statebus.errors import DuplicateMessageError, NotFoundError
+from statebus.events import MessageAdded, ToolExecuted, UsageReported
+
+
+def opens_turn(message: Message) -> bool:
+    """Whether this is a user message that holds more than tool results."""
+    if message.role == "user":
+        for block in message.content:
+            if type(block) is not ToolResultBlock:
+                return True
+    return False
+
+
+def counted(
+    conversation: Conversation, entries: Table[Entry], entry: Entry, sign: int
+) -> Conversation:
+    """Return the conversation with new entries, and with ``entry`` counted in or out."""
+    _, turns, opener, user, assistant, system = conversation
+    role = entry.message.role
+    if role == "user":
+        user += sign * entry.tokens
+        if opens_turn(entry.message):
+            turns += sign
+            opener = entries.rows.size - 1
+    elif role == "assistant":
+        assistant += sign * entry.tokens
+    else:
+        system += sign * entry.tokens
+    return Conversation(entries, turns, opener, user, assistant, system)
+
+
+def place_of(root: Root, message_id: str) -> int:
+    if not isinstance(message_id, str):
+        raise wrong_type("message_id", "a message's id", message_id)
+    place = root.conversation.entries.place(message_id)
+    if place < 0:
+        raise NotFoundError(f"session {root.session_id!r} has no message {message_id!r:.300}")
+    return place
+
+
+def entry_of(root: Root, message_id: str) -> Entry:
+    return root.conversation.entries.rows.at(place_of(root, message_id))
+
+
+@applies(MessageAdded)
+def _added(root: Root, event: MessageAdded) -> None:
+    message, began = event.message, event.seq
+    if root.draft is not None and root.draft.id == message.id:
+        began, root.draft = root.draft.seq, None
+    entry = Entry(message.id, message, event.tokens, event.seq, began, event.answers)
+    root.conversation = counted(root.conversation, root.conversation.entries.add(entry), entry, 1)
+    if not _only_text(message):
+        tools.entered(root, entry)
+    if message.usage is not None:
+        _spend(root, message.usage)
+
+
+@applies(UsageReported)
+def _reported(root: Root, event: UsageReported) -> None:
+    _spend(root, event.usage)
+
+
+def _spend(root: Root, usage: Usage) -> None:
+    root.spend = Spend(root.spend.total + usage, usage.input_tokens or root.spend.context_size)
+
+
+def _only_text(message: Message) -> bool:
+    return len(message.content) == 1 and type(message.content[0]) is TextBlock
+
+
+def add_message(state: Writer, message: Message) -> None:
+    if type(message) is not Message:
+        raise wrong_type("message", "a Message, such as Message.user(text)", message)
+    root = state._root
+    if known := root.conversation.entries.get(message.id):
+        if (known.message.role, known.message.content) == (message.role, message.content):
+            return
+        raise DuplicateMessageError(
+            f"session {root.session_id!r} has message {message.id!r} with other content; "
+            "use a new id, or replace_message()"
+        )
+    if root.draft is not None and root.draft.id == message.id:
+        raise DuplicateMessageError(f"{message.id!r} is the id of the reply that is streaming")
+    results = () if _only_text(message) else message.tool_results
+    if not results:
+        state._emit(MessageAdded, message, state._tokens(message))
+        return
+    keys = tools.match(root, results)
+    state._emit(MessageAdded, message, state._tokens(message), keys)
+    now = state._events[-1].at
+    for key, result in zip(keys, results, strict=True):
+        record = tools.find(root, key)
+        duration = max((now - (record.started_at or now)).total_seconds(), 0.0)
+        state._emit(ToolExecuted, record.call, result, duration)
+
+
+class ConversationReader(Reader):
+    __slots__ = ()
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """The transcript as it is now. Later changes do not show in this sequence."""
+        return Transcript(self._root.conversation.entries)
+
+    def index_of(self, message_id: str) -> int:
+        """Return a message's index in `messages`, or raise `NotFoundError`."""
+        return place_of(self._root, message_id)
+
+    @property
+    def token_count(self) -> int:
+        """The counted or estimated size of the whole transcript."""
+        return sum(self.tokens_by_role.values())
+
+    @property
+    def tokens_by_role(self) -> Mapping[str, int]:
+        *_, user, assistant, system = self._root.conversation
+        return {"user": user, "assistant": assistant, "system": system}
+
+    @property
+    def current_turn(self) -> int:
+        """How many user messages hold more than tool results."""
+        return self._root.conversation.turns
+
+    @property
+    def usage(self) -> Usage:
+        """The sum of all the usage that providers reported: what the session has spent."""
+        return self._root.spend.total
+
+    @property
+    def context_size(self) -> int | None:
+        """The input tokens last reported, or None if the history has been cut since."""
+        return self._root.spend.context_size
+
+
+class UsageWriter(Writer):
+    __slots__ = ()
+
+    def record_usage(self, usage: object) -> None:
+        """Count a model call whose reply is no message here. Takes a `Usage` or a provider's."""
+        self._emit(UsageReported, Usage.from_provider(usage))
+        self._settle()

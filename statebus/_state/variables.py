@@ -1,0 +1,142 @@
+"""Variables, users' own buckets, and the settings that belong to the session as a whole."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict, TypeVar, Unpack
+
+import attrs
+
+from statebus._model.agent import ToolContext
+from statebus._model.event import plugin_event, plugin_fields
+from statebus._model.values import check_choice, check_name, freeze, freeze_mapping, wrong_type
+from statebus._state.base import Reader, Writer, applies
+from statebus._state.buckets import Edits, Root
+from statebus._state.typed import Bucket
+from statebus._state.views import Lookup
+from statebus.errors import InvalidValueError, MisuseError
+from statebus.events import (
+    Event,
+    MetadataChanged,
+    StateReset,
+    ToolContextChanged,
+    VariableChanged,
+)
+
+T = TypeVar("T")
+Scope = Literal["session", "turn"]
+MAX_KEY = 4096
+MAX_METADATA_KEYS = 100
+
+
+class ContextChanges(TypedDict, total=False):
+    cwd: str | os.PathLike[str] | None
+    env: Mapping[str, str]
+    groups: Mapping[str, Mapping[str, Any]]
+
+
+@applies(VariableChanged)
+def _changed(root: Root, event: VariableChanged) -> None:
+    key, table = event.key, root.variables
+    root.variables = table.delete(key) if event.deleted else table.put((key, event.value))
+    if (event.turn_id is not None) != (key in root.turn_variables):
+        root.turn_variables ^= {key}
+
+
+@applies(MetadataChanged)
+def _described(root: Root, event: MetadataChanged) -> None:
+    root.metadata = event.metadata
+
+
+@applies(ToolContextChanged)
+def _context_changed(root: Root, event: ToolContextChanged) -> None:
+    root.tool_context = event.context
+
+
+@applies(StateReset)
+def _reset(root: Root, event: StateReset) -> None:
+    edits = Edits(revision=event.seq, cleared=(event.seq, ()))
+    fresh = Root(root.session_id, root.log_id, root.seq, root.metadata, edits=edits)
+    for name in attrs.fields_dict(Root):
+        setattr(root, name, getattr(fresh, name))
+
+
+class VariableReader(Reader):
+    __slots__ = ()
+
+    @property
+    def variables(self) -> Mapping[str, Any]:
+        """The variables as they are now, in the order of adding."""
+        return Lookup(self._root.variables)
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """What describes the session itself. It survives a reset, and listings can filter on it."""
+        return self._root.metadata
+
+    @property
+    def tool_context(self) -> ToolContext:
+        return self._root.tool_context
+
+    def get_bucket(self, bucket: Bucket[T]) -> T | None:
+        """Return a fresh object made from what the bucket holds, if anything."""
+        row = self._root.variables.get(bucket.key)
+        return None if row is None else bucket._load(row[1])
+
+
+class VariableWriter(Writer):
+    __slots__ = ()
+
+    def set_variable(self, key: str, value: object, *, scope: Scope = "session") -> None:
+        """Store a frozen copy of ``value``. With ``scope="turn"`` it goes when the turn ends."""
+        key, turn_id = check_name(key, "key", MAX_KEY), None
+        if scope != "session":
+            check_choice(scope, "scope", ("session", "turn"))
+            turn_id = self._root.turns.active
+            if turn_id is None:
+                raise MisuseError(f'variable {key!r} has scope="turn", but no turn is running')
+        self._emit(VariableChanged, key, freeze(value, key), False, turn_id)
+        self._settle()
+
+    def delete_variable(self, key: str) -> None:
+        """Remove a variable, if it is there."""
+        key = check_name(key, "key", MAX_KEY)
+        if self._root.variables.get(key):
+            self._emit(VariableChanged, key, None, True)
+        self._settle()
+
+    def set_bucket(self, bucket: Bucket[T], value: T) -> None:
+        self.set_variable(bucket.key, bucket._dump(value))
+
+    def set_metadata(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        """Merge keys into the session's metadata. A value of None removes its key."""
+        merged = {**self._root.metadata, **freeze_mapping(changes, "metadata"), **more}
+        kept = {key: value for key, value in merged.items() if value is not None}
+        if len(kept) > MAX_METADATA_KEYS:
+            raise InvalidValueError(f"metadata: more than the limit of {MAX_METADATA_KEYS} keys")
+        metadata = freeze_mapping(kept, "metadata")
+        if repr(metadata) != repr(self._root.metadata):  # Unlike ==, this tells 1 from True.
+            self._emit(MetadataChanged, metadata)
+        self._settle()
+
+    def set_tool_context(self, **changes: Unpack[ContextChanges]) -> None:
+        """Replace the tools' ``cwd``, ``env`` or ``groups``."""
+        if unknown := changes.keys() - ContextChanges.__optional_keys__:
+            raise InvalidValueError(f"the tool context has no field {min(unknown)!r}")
+        context = self._root.tool_context.replace(**changes)
+        if context != self._root.tool_context:
+            self._emit(ToolContextChanged, context)
+        self._settle()
+
+    def emit(self, event: Event) -> None:
+        """Log a plugin's own event, which changes nothing but ``seq``."""
+        if not isinstance(event, Event) or "." not in event.type:
+            raise wrong_type("event", 'an Event whose type looks like "plugin.name"', event)
+        name = check_name(event.type, "type")
+        fields = freeze_mapping(plugin_fields(event), name)
+        self._emit(lambda **header: plugin_event(name, fields, header))
+        self._settle()
+
+    def reset(self) -> None:
+        """Forget everything but ``seq`` and the metadata. A running turn is lost."""
+        self._emit(StateReset)
+        self._settle()
