@@ -1,5 +1,15 @@
 """Live, durable session state for LLM agent apps."""
 
+from statebus import errors, events, signals
+from statebus._engine.bus import StateBus
+from statebus._engine.feed import Feed, Snapshot
+from statebus._engine.listing import SessionInfo
+from statebus._engine.plugin import Plugin, on
+from statebus._engine.reply import Reply
+from statebus._engine.session import Session
+from statebus._engine.toolrun import RunningTool, current_tool
+from statebus._engine.turn import Turn
+from statebus._model.agent import Permissions, Rule, Task, ToolContext
 from statebus._model.blocks import (
     Block,
     ImageBlock,
@@ -10,5 +20,53 @@ from statebus._model.blocks import (
     ToolUseBlock,
 )
 from statebus._model.message import Message, Source
+from statebus._model.tokens import count_with, estimate_tokens
 from statebus._model.usage import Usage
 from statebus._model.values import thaw
+from statebus._state.buckets import ToolCall
+from statebus._state.state import AppState, ImmutableState
+from statebus._state.subscribers import Subscription
+from statebus._state.typed import Bucket
+from statebus._state.window.select import MessageWindow
+from statebus.errors import StateBusError
+
+__all__ = [
+    "AppState",
+    "Block",
+    "Bucket",
+    "Feed",
+    "ImageBlock",
+    "ImmutableState",
+    "Message",
+    "MessageWindow",
+    "OpaqueBlock",
+    "Permissions",
+    "Plugin",
+    "Reply",
+    "Rule",
+    "RunningTool",
+    "Session",
+    "SessionInfo",
+    "Snapshot",
+    "Source",
+    "StateBus",
+    "StateBusError",
+    "Subscription",
+    "Task",
+    "TextBlock",
+    "ThinkingBlock",
+    "ToolCall",
+    "ToolContext",
+    "ToolResultBlock",
+    "ToolUseBlock",
+    "Turn",
+    "Usage",
+    "count_with",
+    "current_tool",
+    "errors",
+    "estimate_tokens",
+    "events",
+    "on",
+    "signals",
+    "thaw",
+]

@@ -3,14 +3,70 @@ from pathlib import Path
 
 import pytest
 
+from statebus import StateBus
+from statebus.stores import MemoryStore
+
 pytest_plugins = ["tests.servers"]
 
 ROOT = Path(__file__).parent.parent
+LOOPS = ("asyncio", "trio")
+EMBEDDED = [(kind, loop) for kind in ("memory", "sqlite") for loop in LOOPS]
+SERVERS = [("postgres", "asyncio"), ("redis", "asyncio")]
 
 
-@pytest.fixture(params=["asyncio", "trio"])
-def anyio_backend(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """Run each async test on both loops, and one that takes a store on each store and its loops.
+
+    `durable` leaves out memory. The mark `embedded` leaves out the servers.
+    """
+    names = metafunc.fixturenames
+    if "setup" not in names:
+        return
+    setups = [("memory", loop) for loop in LOOPS]
+    if "target" in names:
+        embedded = metafunc.definition.get_closest_marker("embedded")
+        setups = EMBEDDED if embedded else EMBEDDED + SERVERS
+    if "durable" in names:
+        setups = [setup for setup in setups if setup[0] != "memory"]
+    if "loop_name" not in names:
+        setups = [setup for setup in setups if setup[1] == "asyncio"]
+    ids = ["-".join(setup) if "target" in names else setup[1] for setup in setups]
+    metafunc.parametrize("setup", setups, ids=ids)
+
+
+@pytest.fixture
+def loop_name(setup):
+    return setup[1]
+
+
+@pytest.fixture
+def anyio_backend(loop_name):
+    return loop_name
+
+
+@pytest.fixture
+def target(setup, request, tmp_path):
+    """An argument for StateBus. Every bus that is opened on it sees the same sessions."""
+    if setup[0] == "memory":
+        return MemoryStore()
+    if setup[0] == "sqlite":
+        return str(tmp_path / "bus.db")
+    return request.getfixturevalue(f"{setup[0]}_server").url()
+
+
+@pytest.fixture
+def durable(target):
+    """A path or a URL, which other processes can open too."""
+    return target
+
+
+@pytest.fixture
+async def bus(target):
+    """An open bus on each store. A subscriber's failure fails the test."""
+    failures = []
+    async with StateBus(target, on_error=lambda error, event: failures.append(error)) as bus:
+        yield bus
+    assert not failures
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,1 @@
+"""The bus and its sessions: locks, commits, delivery and the agent loop."""

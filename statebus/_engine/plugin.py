@@ -1,0 +1,88 @@
+"""Plugins: subscribers with a lifetime, passed as objects or by their entry-point names."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from statebus._model.values import check_count, wrong_type
+from statebus._state.state import State
+from statebus._state.subscribers import event_types
+from statebus.errors import SetupError
+from statebus.events import Event
+
+if TYPE_CHECKING:
+    from statebus._engine.bus import StateBus
+
+F = TypeVar("F", bound=Callable[..., object])
+GROUP = "statebus.plugins"
+Interest = tuple[tuple[type[Event], ...], int]
+
+
+def on(*types: type[Event], concurrency: int = 1) -> Callable[[F], F]:
+    """Subscribe a plugin's method to these events, or to all, as ``bus.subscribe`` would."""
+    checked = event_types(types)
+    check_count(concurrency, "concurrency", 1)
+
+    def mark(method: F) -> F:
+        earlier, lanes = vars(method).get("_statebus_on", ((), 1))
+        vars(method)["_statebus_on"] = (earlier + checked, max(lanes, concurrency))
+        return method
+
+    return mark
+
+
+class Plugin:
+    """The base of plugins. ``bus`` is set before `start`, and handlers are subscribed after it."""
+
+    bus: "StateBus"
+
+    @property
+    def name(self) -> str:
+        """The prefix of this plugin's variables: by default its class name in lower case."""
+        return type(self).__name__.lower()
+
+    def key(self, key: str) -> str:
+        """Return the name of a variable of this plugin's own, ``"<name>:<key>"``."""
+        return f"{self.name}:{key}"
+
+    def variables(self, state: State) -> Mapping[str, Any]:
+        """Return this plugin's variables, without their prefix."""
+        prefix, found = self.key(""), state.variables
+        return {key.removeprefix(prefix): found[key] for key in found if key.startswith(prefix)}
+
+    async def start(self) -> None:
+        """Called when the bus opens."""
+
+    async def stop(self) -> None:
+        """Called when the bus closes, after the last event and while it can still write."""
+
+
+def handlers_of(plugin: Plugin) -> Iterator[tuple[Callable[[Any], object], Interest]]:
+    """Yield the marked methods in the order of definition. An override inherits its mark."""
+    marks: dict[str, Interest] = {}
+    for cls in reversed(type(plugin).__mro__):
+        for name, member in vars(cls).items():
+            if callable(member) and hasattr(member, "_statebus_on"):
+                marks[name] = member._statebus_on
+    for name, interest in marks.items():
+        yield getattr(plugin, name), interest
+
+
+def load_plugin(plugin: object) -> Plugin:
+    if isinstance(plugin, str):
+        plugin = _by_name(plugin)
+    if not isinstance(plugin, Plugin):
+        raise wrong_type("plugins", "a Plugin object or its entry-point name", plugin)
+    return plugin
+
+
+def _by_name(name: str) -> object:
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=GROUP)
+    if name not in installed.names:
+        known = ", ".join(sorted(installed.names)) or "none"
+        raise SetupError(f"no installed package has a plugin named {name!r}; there are: {known}")
+    try:
+        return installed[name].load()()
+    except Exception as error:
+        raise SetupError(f"the plugin {name!r} could not be loaded: {error}") from error
