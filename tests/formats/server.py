@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -19,7 +20,10 @@ CALLS = [("c1", "local_time", {"zone": "UTC"}), ("c2", "local_time", {"zone": "N
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Answers a user's text with two calls, and results with text. "Break" drops the line."""
+    """Answers a user's text with two calls, and results with text.
+
+    "Break" drops the line near the end. "Stall" sends only comments there, until the client leaves.
+    """
 
     protocol_version = "HTTP/1.1"
 
@@ -46,8 +50,18 @@ class Handler(BaseHTTPRequestHandler):
             frames = [
                 f"event: {e['type']}\n{frame}" for e, frame in zip(events, frames, strict=True)
             ]
-        lost = len("".join(frames[-4:])) if "Break" in last else 0
+        lost = len("".join(frames[-4:])) if "Break" in last or "Stall" in last else 0
         self.send(200, "text/event-stream", "".join(frames), lost)
+        if "Stall" in last:
+            self.stall()
+
+    def stall(self):
+        try:
+            for _ in range(200):
+                self.wfile.write(b":")
+                time.sleep(0.1)
+        except ConnectionError:
+            self.server.client_left.set()
 
     def send(self, status, content_type, text, lost=0):
         self.send_response(status)
@@ -65,6 +79,7 @@ class Handler(BaseHTTPRequestHandler):
 def model_server():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.clients = [], set()
+        server.client_left = threading.Event()
         server.url = f"http://127.0.0.1:{server.server_port}"
         thread = threading.Thread(target=server.serve_forever, args=(0.01,))
         thread.start()

@@ -2,6 +2,8 @@
 
 import json
 
+import anyio
+
 from statebus import Message, StateBus
 from statebus.errors import StateBusError
 from statebus.formats import anthropic, openai_chat, openai_responses
@@ -123,6 +125,29 @@ def responses_reply(text, *calls):
 
 
 REPLIES = {anthropic: anthropic_reply, openai_chat: chat_reply, openai_responses: responses_reply}
+
+
+async def cancelled_at(text, module, stream):
+    """Record a stream, cancel its turn once viewers see ``text``, and check that this is kept."""
+
+    async def run():
+        async with session.turn() as turn:
+            await module.record(turn, stream, id="reply")
+        assert turn.cancelled
+
+    async with StateBus() as bus:
+        session = bus.session("s")
+        with anyio.fail_after(20):
+            async with (
+                anyio.create_task_group() as tasks,
+                session.watch(lambda state: state.draft and state.draft.text) as drafts,
+            ):
+                tasks.start_soon(run)
+                while await anext(drafts) != text:
+                    pass
+                await session.cancel()
+        (message,) = (await session.snapshot()).messages
+    assert (message.id, message.text, message.interrupted) == ("reply", text, True)
 
 
 async def recorded(module, stream):

@@ -12,6 +12,7 @@ from tests.formats.streams import (
     REPLIES,
     anthropic_stream,
     block_events,
+    cancelled_at,
     chat_stream,
     recorded,
     responses_items,
@@ -32,13 +33,6 @@ async def slowly(events):
 def up_to_first_text(module):
     events = REPLIES[module]("Hello!")
     return events[: 1 + next(n for n, event in enumerate(events) if "'Hel'" in str(event))]
-
-
-async def until_draft(session, text):
-    async with session.watch(lambda state: state.draft and state.draft.text) as drafts:
-        async for draft in drafts:
-            if draft == text:
-                return
 
 
 @every_format
@@ -112,23 +106,6 @@ async def test_what_is_no_stream_is_refused(stream):
     assert isinstance(error, InvalidValueError) and "stream=True" in str(error)
 
 
-async def cancel_midway(module, stream):
-    async def run():
-        async with session.turn() as turn:
-            await module.record(turn, stream, id="reply")
-        assert turn.cancelled
-
-    async with StateBus() as bus:
-        session = bus.session("s")
-        with anyio.fail_after(20):
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(run)
-                await until_draft(session, "Hel")
-                await session.cancel()
-        (message,) = (await session.snapshot()).messages
-    assert (message.id, message.text, message.interrupted) == ("reply", "Hel", True)
-
-
 @every_format
 async def test_a_cancel_closes_an_async_stream(module):
     class Stream:
@@ -143,7 +120,7 @@ async def test_a_cancel_closes_an_async_stream(module):
             await anyio.sleep(0)
             self.closed = True
 
-    await cancel_midway(module, stream := Stream())
+    await cancelled_at("Hel", module, stream := Stream())
     assert stream.closed
 
 
@@ -159,7 +136,7 @@ async def test_a_stalled_sync_stream_blocks_nothing_and_is_closed_when_it_wakes(
             closed.set()
 
     try:
-        await cancel_midway(openai_chat, held := stream())
+        await cancelled_at("Hel", openai_chat, held := stream())
     finally:
         wake.set()
     assert await anyio.to_thread.run_sync(closed.wait, 20), held

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anyio
 import pytest
 from anthropic import Anthropic, AsyncAnthropic, BadRequestError
 from openai import AsyncOpenAI, OpenAI
@@ -13,7 +14,7 @@ from statebus import Message, MessageWindow, StateBus, Usage
 from statebus.errors import StreamError
 from statebus.formats import anthropic, openai_chat
 from tests.formats.server import CALLS, model_server
-from tests.formats.streams import recorded
+from tests.formats.streams import cancelled_at, recorded
 from tests.formats.support import FORMATS
 
 pytestmark = pytest.mark.anyio
@@ -92,6 +93,19 @@ async def test_a_conversation_goes_on_after_a_dropped_connection(server, module)
         for tool_call in (await step()).tool_calls:
             await turn.run_tool(tool_call, lambda zone: zone)
         assert (await step()).text == "Answer 3."
+
+
+@every_format
+async def test_a_cancel_hangs_up_on_the_provider(server, module):
+    with client_for(module, server, sync=True) as client:
+        stream = call(client, module, "create", [Message.user("Stall")], stream=True)
+        await cancelled_at("Wait 1.", module, stream)
+        assert await anyio.to_thread.run_sync(server.client_left.wait, 10)
+    server.client_left.clear()
+    async with client_for(module, server) as client:
+        stream = await call(client, module, "create", [Message.user("Stall")], stream=True)
+        await cancelled_at("Wait 2.", module, stream)
+        assert await anyio.to_thread.run_sync(server.client_left.wait, 10)
 
 
 async def test_a_finished_stream_leaves_its_connection_for_the_next_request(server):
