@@ -139,6 +139,7 @@ class PgBouncer(Server):
             "pgbouncer.ini": (
                 f"[databases]\npostgres = host={HOST} port={self.postgres.port}\n"
                 f"[pgbouncer]\nlisten_addr = {HOST}\nlisten_port = {self.port}\n"
+                "server_login_retry = 0.1\n"
                 "unix_socket_dir =\nauth_type = scram-sha-256\nauth_file = users\n"
                 f"pool_mode = {self.mode}\nmax_client_conn = 500\n"
                 f"default_pool_size = {3 if self.mode == 'transaction' else 50}\n"

@@ -158,6 +158,8 @@ class File:
         exists = self._has_tables(db)
         if not exists and not create:
             raise no_store(self.name)
+        if db.execute("PRAGMA encoding").fetchall() != [("UTF-8",)]:
+            raise StoreError(f"{self.name} is a UTF-16 database. Give statebus a file of its own.")
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive's cache.
         db.execute("PRAGMA secure_delete = ON")

@@ -29,7 +29,7 @@ class SQLiteStore(Store):
         *,
         create: bool = True,
         timeout: float = 30.0,
-        poll_interval: float = 0.025,
+        poll_interval: float = 0.033,
     ) -> None:
         name = os.fsdecode(path)
         if not name or "\0" in name or name == ":memory:":

@@ -1,4 +1,8 @@
-"""The threads that keep SQLite off the event loop. Each owns one connection."""
+"""The threads that keep SQLite off the event loop. Each owns one connection.
+
+A job's function takes the arguments of a run of such jobs and returns a result for each, so that a
+thousand reads or leases need no more statements than one.
+"""
 
 import itertools
 import sqlite3
@@ -17,6 +21,8 @@ from statebus.stores.sqlite._file import File
 from statebus.stores.sqlite._reads import Changes
 
 T = TypeVar("T")
+
+_MOST_READS = 64
 
 
 def _loop_caller() -> Callable[..., object]:
@@ -43,6 +49,12 @@ class Job:
         self.error: StateBusError | None = None
 
 
+def _apply(db: sqlite3.Connection, jobs: Sequence[Job]) -> None:
+    results = jobs[0].function(db, [job.args for job in jobs])
+    for job, result in zip(jobs, results, strict=True):
+        job.result = result
+
+
 def _wake(jobs: Sequence[Job]) -> None:
     for job in jobs:
         job.done.set()
@@ -57,12 +69,17 @@ class Worker:
         self._db: sqlite3.Connection | None = None
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._call_soon = _loop_caller()
+        self._stopping = False
         self._stopped = anyio.Event()
         name = f"statebus-sqlite-{type(self).__name__.lower()}"
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
         self._thread.start()
 
-    async def submit(self, job: Job) -> Any:
+    async def call(self, function: Callable[..., list[T]], *args: object) -> T:
+        result: T = await self._submit(Job(function, *args))
+        return result
+
+    async def _submit(self, job: Job) -> Any:
         self._jobs.put(job)
         await job.done.wait()
         if job.error is not None:
@@ -71,6 +88,7 @@ class Worker:
 
     def stop(self) -> None:
         """Finish the jobs that wait, then disconnect."""
+        self._stopping = True
         self._jobs.put(None)
 
     async def stopped(self) -> None:
@@ -106,40 +124,30 @@ class Worker:
 
 
 class Reader(Worker):
-    """Runs ``function(db, *args)``, which changes nothing and so may be repeated."""
-
-    async def call(self, function: Callable[..., T], *args: object) -> T:
-        result: T = await self.submit(Job(function, *args))
-        return result
+    """Runs jobs that change nothing, and so may be repeated."""
 
     def _run(self, jobs: list[Job]) -> None:
-        # Waking the loop hands it the GIL, so a crowd is answered some at a time.
-        for start in range(0, len(jobs), 32):
-            some = jobs[start : start + 32]
-            for job in some:
-                self._read(job)
-            self._tell_loop(_wake, some)
+        for _, group in itertools.groupby(jobs, lambda job: job.function):
+            while run := list(itertools.islice(group, _MOST_READS)):
+                self._read(run)
+                self._tell_loop(_wake, run)
 
-    def _read(self, job: Job) -> None:
+    def _read(self, jobs: list[Job]) -> None:
         try:
-            job.result = self._file.patiently(lambda: job.function(self._connection(), *job.args))
+            self._file.patiently(lambda: _apply(self._connection(), jobs))
         except Exception as error:
-            job.error = self._file.explain(error)
+            if len(jobs) == 1:
+                jobs[0].error = self._file.explain(error)
+                return
+            for job in jobs:  # Find the one at fault, so that it fails no other.
+                self._read([job])
 
 
 class Writer(Worker):
-    """Runs the jobs that wait in one transaction.
-
-    A job's function takes the arguments of a run of such jobs and returns a result for each, so
-    that a thousand leases need no more statements than one.
-    """
-
-    async def call(self, function: Callable[..., list[T]], *args: object) -> T:
-        result: T = await self.submit(Job(function, *args))
-        return result
+    """Runs the jobs that wait in one transaction."""
 
     async def connect(self) -> None:
-        await self.submit(Job(_nothing))
+        await self._submit(Job(_nothing))
 
     def _run(self, jobs: list[Job]) -> None:
         try:
@@ -154,11 +162,8 @@ class Writer(Worker):
     def _transact(self, db: sqlite3.Connection, jobs: list[Job]) -> None:
         self._file.patiently(lambda: db.execute("BEGIN IMMEDIATE"))
         try:
-            for function, group in itertools.groupby(jobs, lambda job: job.function):
-                run = list(group)
-                results = function(db, [job.args for job in run])
-                for job, result in zip(run, results, strict=True):
-                    job.result = result
+            for _, group in itertools.groupby(jobs, lambda job: job.function):
+                _apply(db, list(group))
         except Exception:
             db.rollback()
             if len(jobs) == 1:
@@ -190,19 +195,19 @@ class Watcher(Worker):
 
     async def moved(self) -> list[str | None]:
         """Wait until sessions have moved, and return their ids, or just None if any may have."""
-        result: list[str | None] = await self.submit(Job(self._changes.poll))
+        result: list[str | None] = await self._submit(Job(_nothing))
         return result
 
     def _run(self, jobs: list[Job]) -> None:
         [job] = jobs
         try:
-            while not job.result and self._jobs.empty():
-                time.sleep(self._interval)
-                job.result = self._file.patiently(lambda: job.function(self._connection()))
+            while not job.result and not self._stopping:
+                time.sleep(0 if self._db is None else self._interval)
+                job.result = self._file.patiently(lambda: self._changes.poll(self._connection()))
         except Exception as error:
             job.error = self._file.explain(error)
         self._tell_loop(_wake, jobs)
 
 
 def _nothing() -> None:
-    """Marks the job that only connects."""
+    """Marks a job that its thread knows how to do: connecting, or polling."""

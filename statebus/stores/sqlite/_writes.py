@@ -1,22 +1,14 @@
-"""The statements that change the database. Each function runs inside a write transaction.
+"""The statements that change the database. Each function runs inside a write transaction."""
 
-Every step of a statement gives up the GIL, and a busy event loop is slow to give it back. So rows
-go in many to a statement, and come out as one JSON value.
-"""
-
-import functools
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from sqlite3 import Connection
-from typing import Any, TypeVar
+from typing import Any
 
 from statebus.stores._base import Append
 from statebus.stores._rows import as_json
-
-T = TypeVar("T")
-
-_MOST_ROWS = 512
+from statebus.stores.sqlite._batching import each, execute_rows
 
 _FIND = """
 SELECT (SELECT ifnull(max(key), 0) FROM statebus_sessions),
@@ -51,30 +43,7 @@ WHERE updated_at <= ?
 """
 
 
-def _each(function: Callable[..., T]) -> Callable[[Connection, list[Any]], list[T]]:
-    """Let a function that serves one call serve a run of them."""
-    return lambda db, calls: [function(db, *args) for args in calls]
-
-
-@functools.cache
-def _with_rows(sql: str, width: int, count: int) -> str:
-    row = f"({','.join('?' * width)})"
-    return sql.format(rows=f"SELECT * FROM (VALUES {','.join([row] * count)}) LIMIT ?")
-
-
-def _execute(db: Connection, sql: str, width: int, values: list[Any]) -> None:
-    """Run ``sql`` with ``{rows}`` standing for ``values``, taken ``width`` to a row."""
-    for start in range(0, len(values), _MOST_ROWS * width):
-        some = values[start : start + _MOST_ROWS * width]
-        count = len(some) // width
-        # Padding to a power of two keeps the set of compiled statements small.
-        padded = 1 << (count - 1).bit_length()
-        some += [0] * ((padded - count) * width)
-        some.append(count)
-        db.execute(_with_rows(sql, width, padded), some)
-
-
-@_each
+@each
 def append(db: Connection, appends: Sequence[Append]) -> list[bool]:
     ids = as_json([one.session_id for one in appends])
     [(last_key, tick, found)] = db.execute(_FIND, (ids,))
@@ -102,11 +71,11 @@ def append(db: Connection, appends: Sequence[Append]) -> list[bool]:
             described[key] = one
         if has_metadata or one.metadata is not None:
             labelled.append(key)
-    _execute(db, _PUT_SESSIONS, 7, sessions)
-    _execute(db, "INSERT INTO statebus_records {rows}", 5, records)
+    execute_rows(db, _PUT_SESSIONS, 7, sessions)
+    execute_rows(db, "INSERT INTO statebus_records {rows}", 5, records)
     if described:
         _describe(db, described)
-    _execute(db, _TOUCH_LABELS, 1, labelled)
+    execute_rows(db, _TOUCH_LABELS, 1, labelled)
     return stored
 
 
@@ -118,9 +87,9 @@ def _is_repeat(db: Connection, key: int | None, one: Append) -> bool:
 def _describe(db: Connection, described: dict[int, Append]) -> None:
     metadata = [value for key, one in described.items() for value in (key, one.metadata)]
     labels = [(key, label, 0) for key, one in described.items() for label in set(one.labels)]
-    _execute(db, _PUT_METADATA, 2, metadata)
-    _execute(db, _DROP_LABELS, 1, list(described))
-    _execute(db, "INSERT INTO statebus_labels {rows}", 3, [v for row in labels for v in row])
+    execute_rows(db, _PUT_METADATA, 2, metadata)
+    execute_rows(db, _DROP_LABELS, 1, list(described))
+    execute_rows(db, "INSERT INTO statebus_labels {rows}", 3, [v for row in labels for v in row])
 
 
 def lease(db: Connection, calls: list[tuple[str, str, float | None]]) -> list[bool]:
@@ -142,12 +111,12 @@ def lease(db: Connection, calls: list[tuple[str, str, float | None]]) -> list[bo
             changed[session_id] = (session_id, owner, now + seconds)
     taken = [value for row in changed.values() if row for value in row]
     released = [session_id for session_id, row in changed.items() if row is None]
-    _execute(db, "INSERT OR REPLACE INTO statebus_leases {rows}", 3, taken)
-    _execute(db, "DELETE FROM statebus_leases WHERE id IN ({rows})", 1, released)
+    execute_rows(db, "INSERT OR REPLACE INTO statebus_leases {rows}", 3, taken)
+    execute_rows(db, "DELETE FROM statebus_leases WHERE id IN ({rows})", 1, released)
     return granted
 
 
-@_each
+@each
 def write_checkpoint(db: Connection, session_id: str, log_id: str, data: bytes) -> None:
     db.execute(
         "INSERT OR REPLACE INTO statebus_checkpoints "
@@ -156,13 +125,13 @@ def write_checkpoint(db: Connection, session_id: str, log_id: str, data: bytes) 
     )
 
 
-@_each
+@each
 def delete(db: Connection, session_id: str) -> bool:
     db.execute("DELETE FROM statebus_leases WHERE id = ?", (session_id,))
     return _remove(db, [session_id])
 
 
-@_each
+@each
 def expire(db: Connection, idle: float, limit: int) -> list[str]:
     now = time.time()
     db.execute("DELETE FROM statebus_leases WHERE until <= ?", (now,))
