@@ -1,0 +1,107 @@
+"""What every command shares: the store option, the event loop and text that is safe to print.
+
+A command fails by raising a `StateBusError`, an `OSError` or a `click.ClickException`, which is
+printed as one line. Ctrl-C and a closed pipe are handled in `_app` too.
+"""
+
+import re
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, TypeVarTuple
+
+import anyio
+import click
+from rich.console import Console
+
+from statebus import Session, StateBus
+from statebus.errors import NotFoundError
+from statebus.stores import store_for
+from statebus.values import dump_json
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+Args = TypeVarTuple("Args")
+
+# C0 and C1 controls, line separators, lone surrogates and the marks that reorder a line.
+_CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+_IN_BLOCK = re.compile(f"[{_CONTROLS}]")
+_IN_LINE = re.compile(rf"[\t\n{_CONTROLS}]")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+
+
+def store_option(*, required: bool = True) -> Callable[[F], F]:
+    """Add ``--store``, passed as ``store``. Where it is optional, None stands for memory."""
+    return click.option(
+        "--store",
+        envvar="STATEBUS_STORE",
+        show_envvar=True,
+        required=required,
+        metavar="PATH|URL",
+        help="A SQLite file, or a postgresql:// or redis:// URL."
+        + ("" if required else " Without it, nothing is kept."),
+    )
+
+
+def run(fn: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
+    """Run a command's async body. An error from a task group comes out as itself."""
+    try:
+        return anyio.run(fn, *args)
+    except BaseExceptionGroup as group:
+        error: BaseException = group
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None
+
+
+def existing_bus(store: str) -> StateBus:
+    """Return a bus that refuses to open, rather than create a database."""
+    return StateBus(store_for(store, create=False))
+
+
+async def existing_session(bus: StateBus, session_id: str) -> Session:
+    session = bus.session(session_id)
+    if await session.info() is None:
+        raise NotFoundError(f"there is no session {session_id!r}; `statebus ls` lists them")
+    return session
+
+
+def safe(text: str, *, lines: bool = False) -> str:
+    """Spell out control characters, as in ``\\x1b``. With ``lines``, newlines and tabs stay."""
+    if lines:
+        return _IN_BLOCK.sub(_spelled, text.replace("\r\n", "\n"))
+    return _IN_LINE.sub(_spelled, text)
+
+
+def _spelled(match: re.Match[str]) -> str:
+    return match[0].encode("unicode_escape").decode()
+
+
+def say(text: str, *, lines: bool = False) -> None:
+    """Print to standard output, safely and at once."""
+    print(safe(text, lines=lines), flush=True)
+
+
+def warn(text: str) -> None:
+    """Print one safe line to standard error."""
+    print(f"statebus: {safe(text)}", file=sys.stderr, flush=True)
+
+
+def json_line(value: Any) -> bytes:
+    """Return UTF-8 JSON and a newline, with the controls that JSON allows raw escaped too."""
+    text = _IN_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", dump_json(value).decode())
+    return text.encode() + b"\n"
+
+
+def say_json(value: Any) -> None:
+    sys.stdout.buffer.write(json_line(value))
+    sys.stdout.buffer.flush()
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Return a rich console that reads no markup in users' text. Pass that through `safe`."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
