@@ -308,6 +308,22 @@ async def test_the_file_stays_under_its_share_of_the_text(path):
     assert path.stat().st_size < 1.6 * 50 * 40 * 500
 
 
+async def test_the_write_ahead_log_stays_short_with_two_writers(path):
+    link, sizes = path.with_name("link.db"), []
+
+    async def write(store, id):
+        for seq in range(150):
+            await store.append([adding(id, seq, b"x" * 100_000)])
+            sizes.append(os.path.getsize(f"{path}-wal"))
+
+    link.symlink_to(path)
+    async with SQLiteStore(link) as a, SQLiteStore(link) as b, anyio.create_task_group() as tasks:
+        tasks.start_soon(write, a, "a")
+        tasks.start_soon(write, b, "b")
+    assert max(sizes) < 10_000_000 < path.stat().st_size
+    assert run_sql(path, "PRAGMA integrity_check") == [("ok",)]
+
+
 async def test_closing_ends_every_thread_and_the_store_can_open_again(path):
     store, threads = SQLiteStore(path), our_threads()
     for seq in range(2):

@@ -22,6 +22,7 @@ from statebus.stores._common import check_format, no_store
 
 T = TypeVar("T")
 
+WAL_LIMIT = 4 * 2**20
 _OLDEST_SQLITE = (3, 32)
 
 _SCHEMA = f"""
@@ -163,7 +164,8 @@ class File:
         db.execute("PRAGMA synchronous = FULL")
         db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive's cache.
         db.execute("PRAGMA secure_delete = ON")
-        db.execute(f"PRAGMA journal_size_limit = {16 << 20}")
+        db.execute("PRAGMA wal_autocheckpoint = 0")  # See _wal.py.
+        db.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT}")
         if create and db.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
             raise StoreError(f"{self.name} cannot use a write-ahead log. Put it on a local disk.")
         if not exists:

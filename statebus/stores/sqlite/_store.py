@@ -48,7 +48,7 @@ class SQLiteStore(Store):
             raise MisuseError(f"{self!r} is already open. Give each bus a store of its own.")
         file = File(self._path, self._timeout)
         reader = Reader(file, file.connect)
-        writer = Writer(file, lambda: file.connect_writer(self._create))
+        writer = Writer(file, self._create)
         try:
             await writer.connect()
         except BaseException:

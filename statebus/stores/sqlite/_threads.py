@@ -1,4 +1,4 @@
-"""The threads that keep SQLite off the event loop. Each owns one connection.
+"""The threads that keep SQLite off the event loop. Each has its own connection.
 
 A job's function takes the arguments of a run of such jobs and returns a result for each, so that a
 thousand reads or leases need no more statements than one.
@@ -19,6 +19,7 @@ from statebus.errors import StateBusError
 from statebus.stores._common import on_asyncio
 from statebus.stores.sqlite._file import File
 from statebus.stores.sqlite._reads import Changes
+from statebus.stores.sqlite._wal import Wal
 
 T = TypeVar("T")
 
@@ -103,9 +104,12 @@ class Worker:
     def _serve(self) -> None:
         while self._serve_waiting():
             pass
+        self._disconnect()
+        self._tell_loop(self._stopped.set)
+
+    def _disconnect(self) -> None:
         if self._db is not None:
             self._db.close()
-        self._tell_loop(self._stopped.set)
 
     def _serve_waiting(self) -> bool:
         waiting = [self._jobs.get()]
@@ -146,6 +150,10 @@ class Reader(Worker):
 class Writer(Worker):
     """Runs the jobs that wait in one transaction."""
 
+    def __init__(self, file: File, create: bool) -> None:
+        self._wal = Wal(file)
+        super().__init__(file, lambda: file.connect_writer(create))
+
     async def connect(self) -> None:
         await self._submit(Job(_nothing))
 
@@ -158,6 +166,12 @@ class Writer(Worker):
             for job in jobs:
                 job.error = self._file.explain(error)
         self._tell_loop(_wake, jobs)
+        if self._db is not None:
+            self._wal.fold_if_long(self._db)
+
+    def _disconnect(self) -> None:
+        self._wal.close()
+        super()._disconnect()
 
     def _transact(self, db: sqlite3.Connection, jobs: list[Job]) -> None:
         self._file.patiently(lambda: db.execute("BEGIN IMMEDIATE"))
