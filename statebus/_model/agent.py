@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from statebus._model.blocks import check_flag
 from statebus._model.data import Data, checked, value_class
 from statebus._model.values import (
     EMPTY,
     FrozenDict,
     check_choice,
+    check_flag,
     check_name,
     clean_text,
     freeze_mapping,

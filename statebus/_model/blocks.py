@@ -11,6 +11,7 @@ from statebus._model.json import load_json
 from statebus._model.tags import tag, untag
 from statebus._model.values import (
     EMPTY,
+    check_flag,
     check_name,
     clean_text,
     freeze_mapping,
@@ -73,11 +74,16 @@ class TextBlock(Block):
 
 @value_class
 class ThinkingBlock(Block):
-    """A model's reasoning. A ``signature`` binds it to the conversation before it."""
+    """A model's reasoning. A ``signature`` binds it to the conversation before it.
+
+    It is ``stranded`` if it was imported without the output that a provider demands after it.
+    Windows leave such a block out.
+    """
 
     type: ClassVar[str] = "thinking"
     thinking: str = checked(clean_text)
     signature: str | None = checked(optional_text, default=None)
+    stranded: bool = checked(check_flag, default=False, kw_only=True)
 
 
 def _base64(value: object, path: str) -> str | None:
@@ -150,12 +156,6 @@ def _result_content(value: object, path: str) -> "str | tuple[Block, ...]":
     if any(isinstance(block, ToolUseBlock | ToolResultBlock) for block in blocks):
         raise InvalidValueError(f"{path}: a tool result cannot hold calls or results", path)
     return blocks
-
-
-def check_flag(value: object, path: str) -> bool:
-    if type(value) is not bool:
-        raise wrong_type(path, "True or False", value)
-    return value
 
 
 @value_class

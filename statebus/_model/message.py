@@ -13,7 +13,6 @@ from statebus._model.blocks import (
     ToolResultBlock,
     ToolUseBlock,
     as_blocks,
-    check_flag,
     text_of,
 )
 from statebus._model.data import Data, checked, value_class
@@ -22,6 +21,7 @@ from statebus._model.usage import Usage
 from statebus._model.values import (
     EMPTY,
     check_choice,
+    check_flag,
     check_name,
     freeze_mapping,
     new_id,

@@ -114,6 +114,12 @@ def check_count(value: object, path: str, minimum: int = 0) -> int:
     return value
 
 
+def check_flag(value: object, path: str) -> bool:
+    if type(value) is not bool:
+        raise wrong_type(path, "True or False", value)
+    return value
+
+
 def check_seconds(value: object, path: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e12:
         raise InvalidValueError(f"{path}: expected seconds above zero, got {value!r:.60}", path)

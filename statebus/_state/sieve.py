@@ -4,6 +4,8 @@ A checkpoint is this list and nothing more. It repeats no content, and folding t
 names through the ordinary rules gives the same state as folding them all.
 """
 
+from collections.abc import Sized
+
 from statebus._state.base import REDUCERS
 from statebus._state.buckets import Root
 from statebus.events import (
@@ -65,5 +67,10 @@ def chaff(root: Root) -> int:
 
 def grain(root: Root) -> int:
     """Roughly how many it would keep."""
-    tables = (root.conversation.entries, root.variables, root.tools.calls, root.tasks)
+    tables: tuple[Sized, ...] = (
+        root.conversation.entries,
+        root.variables,
+        root.tools.calls,
+        root.tasks,
+    )
     return sum(map(len, tables)) + 3 * len(root.turns.used)

@@ -79,7 +79,7 @@ def test_chat_fields_and_parts_stay_with_chat(module):
 def test_windows_of_every_recorded_history_are_valid_for_every_provider(samples, folder):
     checked = 0
     for name, body in histories(samples, folder):
-        if "rejected" in name or name.endswith(".jsonl"):
+        if name.endswith(".jsonl"):
             continue
         state = AppState("s")
         for message in FORMATS[folder].from_request(body):

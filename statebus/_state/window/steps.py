@@ -111,7 +111,7 @@ def not_blank(blocks: Sequence[Block]) -> list[Block]:
 
 def _is_blank(block: Block) -> bool:
     if isinstance(block, ThinkingBlock):
-        return not block.signature and not block.thinking.strip()
+        return block.stranded or not (block.signature or block.thinking.strip())
     return isinstance(block, TextBlock) and not block.text.strip()
 
 

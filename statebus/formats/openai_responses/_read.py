@@ -68,21 +68,20 @@ class _Reader:
             self.messages.append(input_message(item, first=not self.messages))
             return
         previous = self.reply[-1] if self.reply else None
-        if (
-            kind_of(item) == "message"
-            and not item.get("id")
-            and type(previous) is not ThinkingBlock
-        ):
-            self.end_reply()
-            previous = None
+        if kind_of(item) == "message" and not item.get("id"):
+            if isinstance(previous, ThinkingBlock):
+                self.reply[-1] = previous.replace(stranded=True)
+            else:
+                self.end_reply()
+                previous = None
         self.reply += output_blocks(item, link_after(previous), self.used)
 
     def end_reply(self) -> None:
         if not self.reply:
             return
         if isinstance(last := self.reply[-1], ThinkingBlock):
-            note = note_of(last, RESPONSES)
-            self.reply[-1] = last.replace(extra=noted(RESPONSES, **note, alone=True))
+            extra = noted(RESPONSES, **note_of(last, RESPONSES), alone=True)
+            self.reply[-1] = last.replace(extra=extra, stranded=True)
         self.messages.append(Message.assistant(self.reply))
         self.reply = []
 
