@@ -1,0 +1,72 @@
+"""Every example in the manual runs, and every link between its pages leads somewhere."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+RUNNER = """
+import ast, asyncio, inspect, sys, types
+
+async def main(path):
+    module = sys.modules["example"] = types.ModuleType("example")
+    code = compile(open(path, encoding="utf-8").read(), path, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    if inspect.iscoroutine(result := eval(code, vars(module))):
+        await result
+
+asyncio.run(main(sys.argv[1]))
+"""
+
+
+def as_program(page):
+    """The page's blocks as one program, in which they keep their line numbers."""
+    text = page.read_text("utf-8")
+    lines = [""] * text.count("\n")
+    for block in FENCE.finditer(text):
+        first = text.count("\n", 0, block.start(2))
+        for number, line in enumerate(block[2].splitlines(), first):
+            if block[1] == "python":
+                lines[number] = line
+            elif line.startswith("$ statebus"):
+                command = f"{shlex.quote(sys.executable)} -m {line[2:]}"
+                lines[number] = f"__import__('subprocess').run({command!r}, shell=True, check=True)"
+    return "\n".join(lines)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if as_program(p).strip()], ids=lambda p: p.name)
+def test_the_examples_run(page, tmp_path):
+    program, folder = tmp_path / page.name, tmp_path / "work"
+    program.write_text(as_program(page), "utf-8")
+    folder.mkdir()
+    environment = {key: value for key, value in os.environ.items() if key != "STATEBUS_STORE"}
+    done = subprocess.run(
+        [sys.executable, "-c", RUNNER, program],
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=150,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
