@@ -1,0 +1,145 @@
+"""Reading requests, deciding who may make them, and answering with JSON."""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message
+
+from statebus import errors
+from statebus.errors import InvalidValueError
+from statebus.values import dump_json, load_json
+from statebus.web._show import Json, Show
+
+T = TypeVar("T")
+Action = Literal["list", "read", "send", "approve", "deny", "cancel"]
+# The id is None for "list" alone. It is typed Any so that a function may declare it either way.
+Authorize = Callable[[Request, Any, Action], bool | Awaitable[bool]]
+
+PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+_STATUSES = (
+    (errors.InvalidValueError, 400),
+    ((errors.NotFoundError, errors.SessionDeleted), 404),
+    ((errors.ToolStateError, errors.SessionBusyError, errors.TurnLostError), 409),
+    ((errors.DuplicateMessageError, errors.DuplicateTurnError, errors.ConflictError), 409),
+)
+_KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
+
+
+def json_response(
+    data: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(dump_json(data), status, {**PRIVATE, **(headers or {})}, "application/json")
+
+
+def error_response(error: Exception | None) -> Response:
+    """Answer with ``{"error": text}``. With no error, the server is stopping."""
+    if isinstance(error, HTTPException):
+        return json_response({"error": error.detail}, error.status_code, error.headers)
+    for kinds, status in _STATUSES:
+        if isinstance(error, kinds):
+            return json_response({"error": str(error)}, status)
+    if error is not None:
+        # Its text can name files and hosts, so it goes to the log alone.
+        logging.getLogger("statebus").error("a request failed: %s", error)
+    if isinstance(error, errors.CorruptLogError | errors.NewerFormatError):
+        return json_response({"error": "the session cannot be read; see the server's log"}, 500)
+    return json_response({"error": "the server cannot do this now; try again"}, 503)
+
+
+async def resolved(result: T | Awaitable[T]) -> T:
+    return await result if inspect.isawaitable(result) else result
+
+
+def check_show(show: Show | None) -> Show:
+    if show is not None and not isinstance(show, Show):
+        raise InvalidValueError(f"show: expected a statebus.web.Show, got {show!r:.80}", "show")
+    return show or Show()
+
+
+def check_positive(value: float, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e12:
+        raise InvalidValueError(f"{name}: expected a number above zero, got {value!r:.80}", name)
+    return value
+
+
+class Gate:
+    """The checks that stand before every route."""
+
+    def __init__(self, authorize: Authorize, origins: Iterable[str], max_body: int) -> None:
+        if not callable(authorize):
+            raise InvalidValueError(
+                "authorize: expected a function of (request, session_id, action)", "authorize"
+            )
+        if isinstance(origins, str):
+            raise InvalidValueError('origins: expected a list, as ["https://app.example"]')
+        self._authorize = authorize
+        self._origins = {origin.rstrip("/").lower() for origin in origins}
+        self._max_body = check_positive(max_body, "max_body")
+
+    async def allows(self, request: Request, session_id: str | None, action: Action) -> bool:
+        return bool(await resolved(self._authorize(request, session_id, action)))
+
+    async def require(self, request: Request, session_id: str | None, action: Action) -> None:
+        if not await self.allows(request, session_id, action):
+            raise HTTPException(403, "not allowed")
+
+    async def read_post(self, request: Request) -> tuple[Request, Json]:
+        """Return a JSON body, and a request from which the app's functions can read it again."""
+        if not self._is_from_here(request):
+            raise HTTPException(403, "another site's page may not post here; see origins=")
+        raw = await self._read(request)
+        kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if raw and kind != "application/json":
+            raise HTTPException(415, "send the body as application/json")
+        body = load_json(raw) if raw else {}
+        if not isinstance(body, dict):
+            raise InvalidValueError("the body must be a JSON object")
+
+        async def again() -> Message:
+            return {"type": "http.request", "body": raw or b"{}"}
+
+        return Request(request.scope, again), body
+
+    def _is_from_here(self, request: Request) -> bool:
+        """Browsers set these headers and pages cannot. Other clients hold nobody else's cookies."""
+        origin = request.headers.get("origin", "").lower()
+        if origin in self._origins:
+            return True
+        if site := request.headers.get("sec-fetch-site"):
+            return site in ("same-origin", "none")
+        return not origin or origin.partition("://")[2] == request.headers.get("host", "?").lower()
+
+    async def _read(self, request: Request) -> bytes:
+        raw = bytearray()
+        try:
+            async for chunk in request.stream():
+                raw += chunk
+                if len(raw) > self._max_body:
+                    raise HTTPException(413, f"the body is over {self._max_body:,} bytes")
+        except ClientDisconnect:
+            raise HTTPException(400, "the body was cut short") from None
+        return bytes(raw)
+
+
+def optional(body: Json, name: str, kind: type[T]) -> T | None:
+    value = body.get(name)
+    return None if value is None else required(body, name, kind)
+
+
+def required(body: Json, name: str, kind: type[T]) -> T:
+    value = body.get(name)
+    if not isinstance(value, kind):
+        raise InvalidValueError(f"{name}: expected {_KINDS[kind]}", name)
+    return value
+
+
+def number(request: Request, name: str) -> int | None:
+    text = request.query_params.get(name)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) <= 18):
+        raise InvalidValueError(f"{name}: expected a whole number, 0 or more", name)
+    return None if text is None else int(text)

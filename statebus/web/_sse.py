@@ -1,0 +1,107 @@
+"""A response of server-sent events, with heartbeats and a deadline for the client to read."""
+
+import logging
+from collections.abc import Awaitable, Callable
+
+import anyio
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from statebus.errors import NotFoundError, SessionDeleted, StateBusError
+from statebus.values import dump_json
+from statebus.web._http import PRIVATE, error_response
+from statebus.web._server import hang_up_if_stuck, until_shutdown
+
+HEARTBEAT = 15.0
+SEND_TIMEOUT = 30.0
+_GOODBYE = 0.25
+#: JSON allows these in a string, but clients that use Python's `splitlines` end a line at them.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+Write = Callable[[bytes], Awaitable[None]]
+logger = logging.getLogger("statebus")
+
+
+def frame(data: object, id: str | None = None) -> bytes:
+    text = dump_json(data)
+    if not text.isascii():
+        text = text.translate(_LINE_BREAKS)
+    return (f"data: {text}\n\n" if id is None else f"id: {id}\ndata: {text}\n\n").encode()
+
+
+class Stream(Response):
+    """Sends what ``produce(write)`` writes, until it returns, the client goes or the server stops.
+
+    The status is sent with the first write, so a failure before that is an ordinary error response.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(
+        self, produce: Callable[[Write], Awaitable[None]], heartbeat: float, send_timeout: float
+    ) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers(PRIVATE | {"cache-control": "no-store, no-transform"})
+        self.headers["x-accel-buffering"] = "no"
+        self._produce = produce
+        self._heartbeat = heartbeat
+        self._send_timeout = send_timeout
+        self._started = self._writing = self._gone = False
+        self._writes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._send = send
+        failure: Exception | None = None
+        try:
+            async with until_shutdown() as group:
+                group.start_soon(self._mind, receive, group.cancel_scope)
+                await self._produce(self._write)
+        except StateBusError as error:
+            failure = error
+        except OSError:  # How servers that follow ASGI 2.4 say that the client has gone.
+            self._gone = True
+        if not self._started and not self._gone:
+            await error_response(failure)(scope, receive, send)
+            return
+        if failure is not None and not isinstance(failure, SessionDeleted | NotFoundError):
+            logger.warning("an event stream ended early: %s", failure)
+        if not self._gone:
+            with anyio.move_on_after(_GOODBYE):
+                await send({"type": "http.response.body", "body": b"", "more_body": False})
+            await hang_up_if_stuck(scope, receive)
+        if self.background is not None:
+            await self.background()
+
+    async def _write(self, data: bytes) -> None:
+        self._writing = True
+        self._writes += 1
+        if not self._started:
+            self._started = True
+            start = {"status": self.status_code, "headers": self.raw_headers}
+            await self._send({"type": "http.response.start", **start})
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        self._writing = False
+
+    async def _mind(self, receive: Receive, scope: anyio.CancelScope) -> None:
+        """Keep the time here, because a timer around each write would cost more than the write."""
+        pause = min(self._heartbeat, self._send_timeout / 2)
+        seen, quiet = 0, 0.0
+        while True:
+            with anyio.move_on_after(pause):
+                while (await receive())["type"] != "http.disconnect":
+                    await anyio.lowlevel.checkpoint()
+                self._gone = True
+            quiet = quiet + pause if seen == self._writes else 0.0
+            seen = self._writes
+            if self._gone or (self._writing and quiet >= self._send_timeout):
+                break
+            due = quiet + pause >= self._heartbeat
+            if due and self._started and not self._writing and not await self._beat():
+                break
+        scope.cancel()
+
+    async def _beat(self) -> bool:
+        with anyio.move_on_after(self._send_timeout) as deadline:
+            await self._send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
+        return not deadline.cancelled_caught

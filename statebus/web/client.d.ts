@@ -1,0 +1,190 @@
+/** JSON data. Values that JSON cannot carry are tagged, as in `{"$date": "2026-01-31"}`. */
+export type Json = null | boolean | number | string | readonly Json[] | JsonObject;
+export type JsonObject = { readonly [key: string]: Json };
+
+export interface TextBlock {
+  readonly type: "text";
+  readonly text: string;
+}
+
+export interface ThinkingBlock {
+  readonly type: "thinking";
+  readonly thinking: string;
+  readonly signature?: string;
+  readonly hidden?: true;
+}
+
+export interface ImageBlock {
+  readonly type: "image";
+  readonly url?: string;
+  /** Base64. */
+  readonly data?: string;
+  readonly media_type?: string;
+}
+
+export interface ToolUseBlock {
+  readonly type: "tool_use";
+  readonly name: string;
+  readonly input: JsonObject;
+  /** The provider's id, which can repeat. */
+  readonly id: string;
+  /** Unique in the session. `approve` and `deny` take it. */
+  readonly key: string;
+  /** The input as text, which grows while the call streams. */
+  readonly arguments?: string;
+  readonly input_error?: string;
+}
+
+export interface ToolResultBlock {
+  readonly type: "tool_result";
+  readonly tool_use_id: string;
+  readonly call_key?: string;
+  readonly content: string | readonly Block[];
+  readonly is_error?: true;
+  readonly error_type?: string;
+}
+
+/** Providers have more types than these, so give a `switch` on `type` a default. */
+export type Block = TextBlock | ThinkingBlock | ImageBlock | ToolUseBlock | ToolResultBlock;
+
+export interface Usage {
+  readonly input_tokens: number;
+  readonly output_tokens: number;
+  readonly cache_read_tokens: number;
+  readonly cache_write_tokens: number;
+  readonly reasoning_tokens: number;
+}
+
+export interface Message {
+  readonly id: string;
+  readonly role: "user" | "assistant" | "system";
+  readonly content: readonly Block[];
+  readonly timestamp: string;
+  readonly source: {
+    readonly kind: "user" | "model" | "tool" | "summary" | "system";
+    readonly provider?: string;
+    readonly model?: string;
+    readonly call_id?: string;
+  };
+  readonly metadata?: JsonObject;
+  readonly usage?: Partial<Usage>;
+  readonly stop_reason?: string;
+  readonly interrupted?: true;
+  readonly extra?: JsonObject;
+  /** The app does not show this message. It keeps its place, with no content. */
+  readonly hidden?: true;
+}
+
+export interface OpenCall {
+  readonly call: ToolUseBlock;
+  readonly status: "pending" | "asking" | "allowed" | "running" | "submitted";
+  readonly message_id: string;
+}
+
+export interface Task {
+  readonly id: string;
+  readonly title: string;
+  readonly status: "pending" | "in_progress" | "completed" | "cancelled";
+  readonly owner: string | null;
+  readonly blocked_by: readonly string[];
+  readonly description: string;
+}
+
+/** A session as the server shows it. What the app does not show is empty or null. */
+export interface SessionState {
+  readonly session_id: string;
+  readonly seq: number;
+  readonly cursor: string;
+  /** The transcript from `first_index` on. It has `message_count` messages in all. */
+  readonly messages: readonly Message[];
+  readonly first_index: number;
+  readonly message_count: number;
+  /** The reply that is streaming. It joins `messages` under the same id. */
+  readonly draft: Message | null;
+  readonly status: "idle" | "running" | "waiting" | "error";
+  readonly turn_id: string | null;
+  readonly current_turn: number;
+  readonly open_calls: readonly OpenCall[];
+  readonly tasks: readonly Task[];
+  readonly variables: JsonObject;
+  readonly metadata: JsonObject;
+  readonly pinned: readonly string[];
+  readonly token_count: number;
+  readonly tokens_by_role: Readonly<Record<Message["role"], number>>;
+  readonly context_size: number | null;
+  readonly usage: Usage;
+  readonly error: string | null;
+  readonly summary: Message | null;
+  readonly permissions: JsonObject | null;
+  readonly tool_context: JsonObject | null;
+}
+
+export interface View extends SessionState {
+  /** After "refused" the client stays away until it has lost its subscribers and gained one. */
+  readonly connection: "connecting" | "live" | "reconnecting" | "refused";
+}
+
+/** A `snapshot` with its `state`, or an event of the log with its own fields. */
+export interface SessionEvent {
+  readonly type: string;
+  readonly seq: number;
+  readonly hidden?: true;
+  readonly [field: string]: unknown;
+}
+
+export interface Options {
+  /** Where the app is mounted. By default, where this module was loaded from. */
+  url?: string | URL;
+  /** A function is called for each request, so it can renew a token. */
+  headers?: HeadersInit | (() => HeadersInit | Promise<HeadersInit>);
+  credentials?: RequestCredentials;
+}
+
+export interface SessionOptions extends Options {
+  /** Called with each event, and the view just after it. */
+  onEvent?: (event: SessionEvent, view: View) => void;
+  /** Milliseconds without even a heartbeat before the client reconnects. 45,000 by default. */
+  silence?: number;
+}
+
+/** No function here needs `this`. */
+export interface Session {
+  /** Call `listener` when the view changes. Returns the function that undoes this. */
+  subscribe: (listener: () => void) => () => void;
+  /** The same object until something changes. Parts that did not change stay the same too. */
+  getSnapshot: () => View;
+  /** Load the page before `first_index`. Resolves to whether there are more. */
+  loadEarlier: (limit?: number) => Promise<boolean>;
+  /** Resolves to the message's id once it is stored. Other options go into the request's body. */
+  send: (text: string, options?: { id?: string; [field: string]: unknown }) => Promise<string>;
+  approve: (key: string, options?: { remember?: boolean }) => Promise<void>;
+  deny: (key: string, options?: { reason?: string; remember?: boolean }) => Promise<void>;
+  /** Stop the turn that the view shows, or that one. Resolves to whether it was running. */
+  cancel: (turnId?: string | null) => Promise<boolean>;
+}
+
+export interface SessionInfo {
+  readonly id: string;
+  readonly seq: number;
+  readonly cursor: string;
+  readonly created_at: string;
+  readonly updated_at: string;
+  readonly metadata: JsonObject;
+}
+
+/** The server refused a request. */
+export class RequestError extends Error {
+  constructor(message: string, status: number);
+  readonly status: number;
+}
+
+/** A live view of one session. It is connected while it has a subscriber. */
+export function openSession(id: string, options?: SessionOptions): Session;
+
+/** One page of sessions, the most recently written first. Pass `next` as `after` for more. */
+export function listSessions(
+  options?: Options & { limit?: number; after?: string | null },
+): Promise<{ sessions: SessionInfo[]; next: string | null }>;
+
+/** The text blocks of a message, joined. */
+export function textOf(message: Message | null | undefined): string;

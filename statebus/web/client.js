@@ -1,0 +1,298 @@
+// The browser client of statebus. The server folds the log and sends each event with a patch of
+// the view, so this file knows how to apply a patch and nothing of what events mean.
+
+const HERE = new URL(".", import.meta.url).href;
+const FIRST_PAUSE = 200;
+const LONGEST_PAUSE = 5000;
+const SEND_ATTEMPTS = 5;
+
+/** The server refused a request. `status` is the HTTP status. */
+export class RequestError extends Error {
+  constructor(message, status) {
+    super(message);
+    this.name = "RequestError";
+    this.status = status;
+  }
+}
+
+/** The text blocks of a message, joined. */
+export function textOf(message) {
+  return (message?.content ?? []).map((block) => (block.type === "text" ? block.text : "")).join("");
+}
+
+/** One page of the sessions that the user may read, the most recently written first. */
+export async function listSessions({ limit, after, ...options } = {}) {
+  return (await request(options, "sessions", { limit, after })).json();
+}
+
+/** A live view of one session. It is connected while it has a subscriber. */
+export function openSession(id, options = {}) {
+  const listeners = new Set();
+  const recordings = new Set();
+  let view = emptyView(id);
+  let link = null;
+  let loading = null;
+
+  // A URL's path cannot carry every id: browsers resolve "..", and routers stop at a line break.
+  const inQuery = /^(\.\.?|-)$|[\r\n]/.test(id);
+  const path = `sessions/${inQuery ? "-" : encodeURIComponent(id)}`;
+  const call = (verb, query, init) =>
+    request(options, path + verb, inQuery ? { ...query, id } : query, init);
+  const post = async (verb, body) => (await call(verb, {}, { body })).json();
+
+  function publish(changes) {
+    if (changes) view = { ...view, ...changes };
+    for (const listener of [...listeners]) guarded(listener);
+  }
+
+  function receive(event) {
+    if (event.type === "snapshot") {
+      view = { ...event.state, connection: "live" };
+      recordings.clear();
+    } else {
+      if (event.seq !== view.seq + 1) throw new Error(`event ${event.seq} is out of order`);
+      // A plugin's event changes nothing, and all of its fields are its own.
+      const patch = event.type.includes(".") ? [] : event.patch;
+      view = { ...patch.reduce(applied, view), seq: event.seq, cursor: event.cursor };
+      for (const splices of recordings) splices.push(...patch.filter(([op]) => op === "splice"));
+    }
+    if (options.onEvent) guarded(() => options.onEvent(event, view));
+  }
+
+  /** Read one connection to its end. Returns only if that came in good order. */
+  async function listen(stopped, onData) {
+    const attempt = new AbortController();
+    const abort = () => attempt.abort();
+    let watchdog;
+    const alive = () => {
+      clearTimeout(watchdog);
+      watchdog = setTimeout(abort, options.silence ?? 45000);
+    };
+    stopped.addEventListener("abort", abort);
+    try {
+      alive();
+      const query = { after: view.cursor || undefined };
+      const response = await call("/events", query, { signal: attempt.signal });
+      if (!response.headers.get("content-type")?.startsWith("text/event-stream")) {
+        throw new Error("the response is not an event stream");
+      }
+      if (view.cursor && !stopped.aborted) publish({ connection: "live" });
+      for await (const events of batches(response.body)) {
+        alive();
+        for (const event of events) if (!stopped.aborted) receive(event);
+        onData();
+        if (events.length) publish();
+        // A rewind can take away every message that this client had loaded.
+        if (view.first_index && !view.messages.length) loadEarlier().catch(() => {});
+      }
+    } finally {
+      clearTimeout(watchdog);
+      stopped.removeEventListener("abort", abort);
+      abort();
+    }
+  }
+
+  async function stayConnected(stopped) {
+    let failures = 0;
+    while (!stopped.aborted) {
+      let connection = "reconnecting";
+      try {
+        await listen(stopped, () => (failures = 0));
+      } catch (error) {
+        if (!mayPass(error)) connection = "refused";
+      }
+      if (stopped.aborted) return;
+      if (view.connection !== connection) publish({ connection });
+      if (connection === "refused") return;
+      await pause(failures++, stopped);
+    }
+  }
+
+  function subscribe(listener) {
+    const entry = () => listener();
+    listeners.add(entry);
+    if (!link) {
+      link = new AbortController();
+      if (view.connection !== "connecting") view = { ...view, connection: "connecting" };
+      stayConnected(link.signal);
+    }
+    return () => {
+      if (listeners.delete(entry) && !listeners.size) {
+        link.abort();
+        link = null;
+      }
+    };
+  }
+
+  /** Fetch the page as it was at this seq, then repeat the splices that came in the meantime. */
+  async function fetchEarlier(limit) {
+    const then = view;
+    const splices = [];
+    recordings.add(splices);
+    try {
+      const query = { seq: then.seq, before: then.first_index, limit };
+      const page = await (await call("", query)).json();
+      if (!recordings.has(splices) || page.cursor !== then.cursor) return;
+      const longer = { ...page, messages: [...page.messages, ...then.messages] };
+      const { messages, first_index } = splices.reduce(applied, longer);
+      publish({ messages, first_index });
+    } finally {
+      recordings.delete(splices);
+    }
+  }
+
+  async function loadEarlier(limit) {
+    if (view.first_index) await (loading ??= fetchEarlier(limit).finally(() => (loading = null)));
+    return view.first_index > 0;
+  }
+
+  /** The id makes it safe to try again when the answer is lost. */
+  async function send(text, { id = randomId(), ...more } = {}) {
+    for (let failures = 0; ; failures++) {
+      try {
+        return (await post("/messages", { ...more, text, id })).id;
+      } catch (error) {
+        if (!mayPass(error) || failures + 1 === SEND_ATTEMPTS) throw error;
+        await pause(failures);
+      }
+    }
+  }
+
+  return {
+    subscribe,
+    getSnapshot: () => view,
+    loadEarlier,
+    send,
+    approve: async (key, { remember } = {}) => void (await post("/approve", { key, remember })),
+    deny: async (key, { reason, remember } = {}) =>
+      void (await post("/deny", { key, reason, remember })),
+    cancel: async (turnId = view.turn_id) => (await post("/cancel", { turn_id: turnId })).cancelled,
+  };
+}
+
+function emptyView(id) {
+  return {
+    connection: "connecting",
+    session_id: id,
+    seq: 0,
+    cursor: "",
+    messages: [],
+    first_index: 0,
+    message_count: 0,
+    draft: null,
+    status: "idle",
+    turn_id: null,
+    current_turn: 0,
+    open_calls: [],
+    tasks: [],
+    variables: {},
+    metadata: {},
+    pinned: [],
+    token_count: 0,
+    tokens_by_role: { user: 0, assistant: 0, system: 0 },
+    context_size: null,
+    usage: {
+      input_tokens: 0,
+      output_tokens: 0,
+      cache_read_tokens: 0,
+      cache_write_tokens: 0,
+      reasoning_tokens: 0,
+    },
+    error: null,
+    summary: null,
+    permissions: null,
+    tool_context: null,
+  };
+}
+
+/** Return a view with one operation applied. What it does not touch stays the same object. */
+function applied(view, [op, ...args]) {
+  if (op === "splice") return spliced(view, ...args);
+  const [path, value] = args;
+  const change = (node, depth) => {
+    const key = path[depth];
+    const last = depth === path.length - 1;
+    if (last && op === "delete") {
+      if (Array.isArray(node)) return node.filter((_, index) => index !== key);
+      const { [key]: _, ...rest } = node;
+      return rest;
+    }
+    let child = value;
+    if (!last) child = change(node[key], depth + 1);
+    else if (op === "append") child = (node[key] ?? "") + value;
+    // A computed key makes an own property, even of "__proto__".
+    return Array.isArray(node) ? Object.assign([...node], { [key]: child }) : { ...node, [key]: child };
+  };
+  return change(view, 0);
+}
+
+function spliced(view, start, count, items) {
+  const { messages, first_index: first } = view;
+  const growth = items.length - count;
+  const after = messages.slice(Math.max(start + count - first, 0));
+  const loaded =
+    start >= first
+      ? { messages: messages.slice(0, start - first).concat(items, after) }
+      : { messages: after, first_index: Math.max(first + growth, start + items.length) };
+  return { ...view, ...loaded, message_count: view.message_count + growth };
+}
+
+/** Yield the events that each piece of the response completes. */
+async function* batches(body) {
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let piece; !(piece = await reader.read()).done; ) {
+    const lines = piece.value.split("\n");
+    lines[0] = unfinished + lines[0];
+    unfinished = lines.pop();
+    yield lines.filter((line) => line.startsWith("data:")).map((line) => JSON.parse(line.slice(5)));
+  }
+}
+
+async function request({ url = HERE, headers, credentials }, path, query, { body, signal } = {}) {
+  const given = Object.entries(query).filter(([, value]) => value != null);
+  const search = given.length ? `?${new URLSearchParams(given)}` : "";
+  const init = { credentials, signal, cache: "no-store" };
+  init.headers = new Headers(typeof headers === "function" ? await headers() : headers);
+  if (body) {
+    init.headers.set("content-type", "application/json");
+    Object.assign(init, { method: "POST", body: JSON.stringify(body) });
+  }
+  const response = await fetch(`${String(url).replace(/\/$/, "")}/${path}${search}`, init);
+  if (response.ok) return response;
+  const problem = await response.json().catch(() => null);
+  throw new RequestError(problem?.error ?? `HTTP ${response.status}`, response.status);
+}
+
+function mayPass(error) {
+  return !(error instanceof RequestError) || error.status >= 500 || [408, 429].includes(error.status);
+}
+
+/** Wait longer after each failure, and unevenly, so that clients do not all return at once. */
+function pause(failures, signal) {
+  const delay = Math.min(FIRST_PAUSE * 2 ** failures, LONGEST_PAUSE) * (0.5 + Math.random() / 2);
+  return new Promise((resolve) => {
+    const done = () => {
+      clearTimeout(timer);
+      signal?.removeEventListener("abort", done);
+      resolve();
+    };
+    const timer = setTimeout(done, delay);
+    signal?.addEventListener("abort", done);
+  });
+}
+
+/** crypto.randomUUID exists only on secure origins. */
+function randomId() {
+  const bytes = crypto.getRandomValues(new Uint8Array(16));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+/** Report a listener's exception without letting it break the stream or the other listeners. */
+function guarded(listener) {
+  try {
+    listener();
+  } catch (error) {
+    (globalThis.reportError ?? console.error)(error);
+  }
+}
