@@ -6,6 +6,7 @@ serve here: a writer must learn whether a failed request was ever sent, and why 
 """
 
 import asyncio
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, Generic, TypeVar
@@ -97,6 +98,12 @@ class Pool(Generic[L]):
         One that ``commits`` raises `CommitUnknownError` instead. Requests with the same ``order``
         reach the server in the order they were made, even if their callers were cancelled.
         """
+        return await self.outcome(self.start(request, commits=commits, order=order))
+
+    def start(
+        self, request: Callable[[L], Awaitable[T]], *, commits: bool = False, order: Hashable = None
+    ) -> asyncio.Task[T | StateBusError]:
+        """Begin what `run` does. Any number of callers may wait for its `outcome`."""
         if self._closed:
             raise self._closed_error()
         task = asyncio.create_task(self._serve(request, commits, self._latest.get(order)))
@@ -104,10 +111,13 @@ class Pool(Generic[L]):
         if order is not None:
             self._latest[order] = task
         task.add_done_callback(lambda _: self._forget(task, order))
+        return task
+
+    async def outcome(self, task: asyncio.Task[T | StateBusError]) -> T:
         await asyncio.wait([task])
         outcome = self._closed_error() if task.cancelled() else task.result()
         if isinstance(outcome, StateBusError):
-            raise outcome
+            raise copy.copy(outcome)
         return outcome
 
     async def close(self, grace: float = 1) -> None:
@@ -115,14 +125,13 @@ class Pool(Generic[L]):
         self._closed = True
         with anyio.CancelScope(shield=True):
             await self._drop_idle()
-            try:
-                if self._tasks:
+            while self._tasks:
+                try:
                     await asyncio.wait(self._tasks, timeout=grace)
-            finally:
-                for task, link in self._tasks.items():
-                    (task.cancel if link is None else link.sever)()
-            if self._tasks:
-                await asyncio.wait(self._tasks)
+                finally:
+                    for task, link in self._tasks.items():
+                        (task.cancel if link is None else link.sever)()
+                grace = 0.05
 
     def _forget(self, task: asyncio.Task[Any], order: Hashable) -> None:
         del self._tasks[task]
@@ -166,7 +175,8 @@ class Pool(Generic[L]):
             if not self._reconnect or not await link.is_stale():
                 return link
             await link.close()
-        async with asyncio.timeout(self._server.timeout):
+        # A driver's wait_for can swallow one cancellation. anyio's deadline keeps cancelling.
+        with anyio.fail_after(self._server.timeout):
             return await self._server.connect()
 
     async def _send(self, link: L, request: Callable[[L], Awaitable[T]]) -> T:

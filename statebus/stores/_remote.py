@@ -1,11 +1,13 @@
 """The life cycle that the PostgreSQL and Redis stores share."""
 
 from abc import abstractmethod
-from typing import Generic
+from collections.abc import Sequence
+from typing import Any, Generic
 
 from statebus.errors import MisuseError
 from statebus.stores._base import Store
-from statebus.stores._common import not_open
+from statebus.stores._common import not_open, span
+from statebus.stores._gather import Range, Reads
 from statebus.stores._pool import L, Pool, Server
 
 #: Commits have connections of their own, so that a crowd of readers cannot hold them up.
@@ -25,10 +27,20 @@ class RemoteStore(Store, Generic[L]):
     async def _prepare(self) -> None:
         """Check the stored format, and create the store if it is missing."""
 
+    @abstractmethod
+    async def _fetch_ranges(self, link: L, ranges: Sequence[Range]) -> list[Any]:
+        """Read several ranges in one round trip, and return something for each."""
+
+    async def _read_range(self, session_id: str, after: int, limit: int) -> Any:
+        if self._pools is None:
+            raise not_open(self)
+        return await self._reads.read((session_id, *span(after, limit)))
+
     async def open(self) -> None:
         if self._pools is not None:
             raise MisuseError(f"{self!r} is already open. Give each bus a store of its own.")
         self._pools = Pool(self._server, self._pool_size), Pool(self._server, _COMMIT_CONNECTIONS)
+        self._reads = Reads(self._pool(), self._fetch_ranges)
         try:
             await self._prepare()
         except BaseException:

@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 from redis.crc import key_slot
 
@@ -70,6 +72,16 @@ async def test_a_shortened_log_raises_and_is_not_written_over(url, damage, seq):
         await warm.session("s").delete()
         assert leftovers(url) == []
         await warm.session("other").set_variable("n", 1)
+
+
+async def test_a_key_of_the_wrong_type_fails_no_other_session(url):
+    async with store_for(url) as store:
+        command(url, "SET", place(url) + ":{bad}:log", "text")
+        assert await store.append([adding("bad"), adding("good")]) == [False, True]
+        reads = store.read("bad", 0, 5), store.read("good", 0, 5)
+        bad, good = await asyncio.gather(*reads, return_exceptions=True)
+    assert isinstance(bad, StoreError)
+    assert good.seq == 1
 
 
 async def test_a_server_that_lost_acknowledged_writes_is_found_out():

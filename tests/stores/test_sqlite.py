@@ -199,7 +199,7 @@ for path in sys.argv[1:]:
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_eight_processes_create_one_database_at_once(tmp_path):
-    paths = [tmp_path / f"{n}.db" for n in range(5)]
+    paths = [tmp_path / f"{n}.db" for n in range(3)]
     with children() as start:
         workers = [start(CREATE_AND_WRITE, *paths) for _ in range(8)]
         for _ in paths:

@@ -91,7 +91,7 @@ END $$;
 
 CREATE FUNCTION {s}.statebus_read(wanted text, low bigint, high bigint)
 RETURNS TABLE (its_log text, head bigint, its_seq bigint, its_record bytea)
-STABLE {plpgsql} AS $$ BEGIN
+STABLE ROWS 10 {plpgsql} AS $$ BEGIN
     RETURN QUERY SELECT s.log_id, s.seq, r.seq, coalesce(r.record, '')
     FROM {s}.statebus_sessions AS s
     LEFT JOIN LATERAL (
@@ -172,7 +172,10 @@ SELECT current_setting('server_encoding'),
 """
 FORMAT = "SELECT max(format) FROM {s}.statebus_meta"
 APPEND = "SELECT {s}.statebus_append(%s::json, %b::bytea[], '{channel}')"
-READ = "SELECT * FROM {s}.statebus_read(%s, %s, %s)"
+READ = """
+SELECT wanted.n, page.* FROM json_array_elements(%s::json) WITH ORDINALITY AS wanted (r, n),
+    LATERAL {s}.statebus_read(r->>0, (r->>1)::bigint, (r->>2)::bigint) AS page
+"""
 HEADS = """
 SELECT s.id, s.log_id, s.seq FROM json_array_elements_text(%s::json) AS wanted,
     LATERAL (SELECT * FROM {s}.statebus_sessions WHERE id = wanted LIMIT 1) AS s

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 
 from statebus.errors import SetupError, StoreError
 from statebus.stores._base import Append, Head, Listing, Page
-from statebus.stores._common import HIGHEST, check_format, no_store, parse_position, span
+from statebus.stores._common import HIGHEST, check_format, no_store, parse_position
+from statebus.stores._gather import Range
 from statebus.stores._remote import RemoteStore
 from statebus.stores._rows import as_json, joined_page
 from statebus.stores._url import ServerUrl
@@ -47,10 +48,19 @@ class PostgresStore(RemoteStore[PostgresLink]):
     def __repr__(self) -> str:
         return f"PostgresStore({str(self._server.url)!r}, schema={self._schema!r})"
 
+    def _statement(self, template: str) -> str:
+        return template.format(s=f'"{self._schema}"', name=self._schema, channel=self._channel)
+
+    async def _fetch_ranges(self, link: PostgresLink, ranges: Sequence[Range]) -> list[list[Row]]:
+        found: list[list[Row]] = [[] for _ in ranges]
+        for row in await link.fetch(self._statement(_sql.READ), [as_json(ranges)]):
+            found[row[0] - 1].append(row[1:])
+        return found
+
     async def _fetch(
         self, template: str, *params: object, commits: bool = False, order: Hashable = None
     ) -> list[Row]:
-        sql = template.format(s=f'"{self._schema}"', name=self._schema, channel=self._channel)
+        sql = self._statement(template)
         return await self._pool(commits).run(
             lambda link: link.fetch(sql, params or None), commits=commits, order=order
         )
@@ -76,7 +86,7 @@ class PostgresStore(RemoteStore[PostgresLink]):
         return [n not in refused for n in range(len(appends))]
 
     async def read(self, session_id: str, after: int, limit: int) -> Page | None:
-        return joined_page(await self._fetch(_sql.READ, session_id, *span(after, limit)))
+        return joined_page(await self._read_range(session_id, after, limit))
 
     async def heads(self, session_ids: Collection[str]) -> dict[str, Head]:
         rows = await self._fetch(_sql.HEADS, as_json(list(session_ids)))

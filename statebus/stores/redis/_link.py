@@ -27,6 +27,10 @@ _PASSING = (
     exceptions.ClusterDownError,
     exceptions.TryAgainError,
 )
+_ELSEWHERE = (exceptions.AskError, exceptions.ClusterCrossSlotError)
+# Where redis-py has no class for an error, which varies by version, its code stays in the text.
+_PASSING_CODE = re.compile("BUSY|MISCONF|NOREPLICAS|MASTERDOWN|CLUSTERDOWN|TRYAGAIN")
+_ELSEWHERE_CODE = re.compile("CROSSSLOT|MOVED|ASK")
 
 
 class RedisLink(Link):
@@ -101,9 +105,9 @@ class RedisServer(Server[RedisLink]):
         text = str(error)
         if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
             return StoreError, "Check the user and the password in the URL, and their ACL."
-        if isinstance(error, _PASSING) or re.match("BUSY|MISCONF|NOREPLICAS|MASTERDOWN", text):
+        if isinstance(error, _PASSING) or _PASSING_CODE.match(text):
             return StoreUnavailableError, "Check that it is a healthy primary, then try again."
-        if isinstance(error, exceptions.AskError | exceptions.ClusterCrossSlotError):
+        if isinstance(error, _ELSEWHERE) or _ELSEWHERE_CODE.match(text):
             return StoreError, _ON_A_CLUSTER
         if isinstance(error, exceptions.OutOfMemoryError):
             return StoreError, "Raise maxmemory, or delete or expire some sessions."

@@ -125,14 +125,18 @@ return table.concat(results)
 
 # The records come back as one string, which the client parses far faster than nested arrays.
 READ = _script("""
-local at = stem(ARGV[2])
-local head = call('HMGET', at .. 'head', 'log_id', 'seq')
-local parts = {}
-for n, entry in ipairs(call('XRANGE', at .. 'log', ARGV[3], ARGV[4])) do
-  local record = field(entry, 'r')
-  parts[n] = struct.pack('>dI4', tonumber(string.match(entry[1], '%d+')), #record) .. record
+local pages = {}
+for i = 2, #ARGV, 3 do
+  local at, parts = stem(ARGV[i]), {}
+  local head = call('HMGET', at .. 'head', 'log_id', 'seq')
+  for n, entry in ipairs(call('XRANGE', at .. 'log', ARGV[i + 1], ARGV[i + 2])) do
+    local record = field(entry, 'r')
+    parts[n] = struct.pack('>dI4', tonumber(string.match(entry[1], '%d+')), #record) .. record
+  end
+  local length = call('XLEN', at .. 'log')
+  pages[#pages + 1] = {head[1], tonumber(head[2]) or false, length, table.concat(parts)}
 end
-return {head[1], tonumber(head[2]) or false, call('XLEN', at .. 'log'), table.concat(parts)}
+return pages
 """)
 
 FIRST_MISSING = _script("""

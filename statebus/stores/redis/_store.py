@@ -8,7 +8,8 @@ from typing import Any
 
 from statebus.errors import CorruptLogError, SetupError
 from statebus.stores._base import Append, Head, Listing, Page
-from statebus.stores._common import check_format, no_store, not_open, parse_position, span
+from statebus.stores._common import check_format, no_store, not_open, parse_position
+from statebus.stores._gather import Range
 from statebus.stores._pool import Pool
 from statebus.stores._remote import RemoteStore
 from statebus.stores._url import ServerUrl
@@ -64,6 +65,10 @@ class RedisStore(RemoteStore[RedisLink]):
             order=order,
         )
 
+    async def _fetch_ranges(self, link: RedisLink, ranges: Sequence[Range]) -> list[Any]:
+        args = (self._channel, *(part for wanted in ranges for part in wanted))
+        return list(await link.evaluate(_scripts.READ, self._keys, args))
+
     async def _prepare(self) -> None:
         where = f"{self._server.url} (prefix {self._prefix})"
         found = await self._run(_scripts.OPEN, int(self._create))
@@ -84,8 +89,7 @@ class RedisStore(RemoteStore[RedisLink]):
         return [flag == ord("1") for flag in await self._run(_scripts.APPEND, *args, commits=True)]
 
     async def read(self, session_id: str, after: int, limit: int) -> Page | None:
-        first, last = span(after, limit)
-        log_id, seq, length, packed = await self._run(_scripts.READ, session_id, first, last)
+        log_id, seq, length, packed = await self._read_range(session_id, after, limit)
         if log_id is None and not length:
             return None
         if log_id is None or seq is None:

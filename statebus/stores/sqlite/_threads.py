@@ -165,9 +165,11 @@ class Writer(Worker):
         except Exception as error:
             for job in jobs:
                 job.error = self._file.explain(error)
+        # Asked first, because once the loop is awake this thread would take the GIL from it.
+        long = self._db is not None and self._wal.is_long()
         self._tell_loop(_wake, jobs)
-        if self._db is not None:
-            self._wal.fold_if_long(self._db)
+        if long:
+            self._wal.fold(self._connection())
 
     def _disconnect(self) -> None:
         self._wal.close()

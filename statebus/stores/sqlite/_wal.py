@@ -22,12 +22,16 @@ class Wal:
     def _path(self) -> str:
         return f"{os.path.realpath(self._file.path)}-wal"
 
-    def fold_if_long(self, writer: sqlite3.Connection) -> None:
+    def is_long(self) -> bool:
+        # A log that starts over is cut back to the limit, so a longer one has not.
+        try:
+            return os.path.getsize(self._path) > WAL_LIMIT
+        except OSError:
+            return False
+
+    def fold(self, writer: sqlite3.Connection) -> None:
         """A failure loses nothing: the log stays as it is, and the next commit tries again."""
-        with suppress(OSError, sqlite3.Error):
-            # A log that starts over is cut back to the limit, so a longer one has not.
-            if os.path.getsize(self._path) <= WAL_LIMIT:
-                return
+        with suppress(sqlite3.Error):
             self._file.patiently(lambda: writer.execute("BEGIN IMMEDIATE"))
             try:
                 self._db = self._db or self._file.connect()

@@ -92,6 +92,17 @@ class AppendTests:
         assert await records(store, "s1099") == [b"s1099", b"2"]
         assert await listed(store, "s777") == ["s777"]
 
+    async def test_reads_at_the_same_time_get_their_own_answers(self, store: Store) -> None:
+        async def read(n: int) -> None:
+            page = await store.read(f"s{n % 50}", n // 50, 1)
+            expected = [(n // 50 + 1, b"%d" % n)] if n < 100 else []
+            assert (page and list(page.records)) == (expected if n % 50 < 40 else None)
+
+        await put(store, *(adding(f"s{n}", 0, b"%d" % n, b"%d" % (n + 50)) for n in range(40)))
+        async with anyio.create_task_group() as tasks:
+            for n in range(150):
+                tasks.start_soon(read, n)
+
     async def test_any_text_is_an_id_of_its_own(self, store: Store) -> None:
         await put(store, *(adding(id, 0, id.encode()) for id in ODD_IDS))
         assert sorted(await listed(store)) == sorted(ODD_IDS)

@@ -1,0 +1,50 @@
+"""Letting reads that wait for a connection share one round trip."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Generic
+
+from statebus.errors import StateBusError, StoreUnavailableError
+from statebus.stores._pool import L, Pool
+
+#: A session id, and the first and last seq that are wanted.
+Range = tuple[str, int, int]
+
+_MOST_READS = 32
+
+
+class Reads(Generic[L]):
+    """A read joins only a request that has not been sent, so its answer is never out of date."""
+
+    def __init__(
+        self, pool: Pool[L], fetch: Callable[[L, Sequence[Range]], Awaitable[list[Any]]]
+    ) -> None:
+        self._pool = pool
+        self._fetch = fetch
+        self._unsent: tuple[list[Range], asyncio.Task[list[Any] | StateBusError]] | None = None
+
+    async def read(self, wanted: Range) -> Any:
+        """Return what ``fetch`` gave for this range."""
+        if not self._unsent or len(self._unsent[0]) == _MOST_READS or self._unsent[1].done():
+            self._begin()
+        assert self._unsent is not None
+        ranges, task = self._unsent
+        place = len(ranges)
+        ranges.append(wanted)
+        try:
+            return (await self._pool.outcome(task))[place]
+        except StateBusError as error:
+            if len(ranges) == 1 or isinstance(error, StoreUnavailableError):
+                raise
+        # The fault may lie with another session.
+        return (await self._pool.run(lambda link: self._fetch(link, [wanted])))[0]
+
+    def _begin(self) -> None:
+        ranges: list[Range] = []
+
+        def send(link: L) -> Awaitable[list[Any]]:
+            if self._unsent and self._unsent[0] is ranges:
+                self._unsent = None
+            return self._fetch(link, ranges)
+
+        self._unsent = ranges, self._pool.start(send)
