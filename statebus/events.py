@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class MessageAdded(Event):
     """``answers`` holds the key of the call that each of the message's results answers."""
 
@@ -54,27 +54,27 @@ class MessageAdded(Event):
     answers: tuple[str, ...] = ()
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class MessageReplaced(Event):
     type = "message_replaced"
     message: Message
     tokens: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class MessageRemoved(Event):
     type = "message_removed"
     message_id: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class MessagePinned(Event):
     type = "message_pinned"
     message_id: str
     pinned: bool
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Rewound(Event):
     """The transcript was cut after ``message_id``, or before it if ``dropped``."""
 
@@ -83,7 +83,7 @@ class Rewound(Event):
     dropped: bool = False
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class Compacted(Event):
     """In windows, ``summary`` stands for the messages up to and including ``through``."""
 
@@ -94,7 +94,7 @@ class Compacted(Event):
     keep_files: tuple[str, ...] = ()
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class UsageReported(Event):
     """Usage that came with no message. A message's own is on its `MessageAdded`."""
 
@@ -102,12 +102,12 @@ class UsageReported(Event):
     usage: Usage
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class StateReset(Event):
     type = "state_reset"
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class VariableChanged(Event):
     """``turn_id`` is set on a variable that goes when that turn ends."""
 
@@ -118,7 +118,7 @@ class VariableChanged(Event):
     turn_id: str | None = None
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class MetadataChanged(Event):
     """``metadata`` is all of the session's metadata, after the change."""
 
@@ -126,19 +126,19 @@ class MetadataChanged(Event):
     metadata: Mapping[str, Any]
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class TurnStarted(Event):
     type = "turn_started"
     turn_id: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class CancelRequested(Event):
     type = "cancel_requested"
     turn_id: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class TurnEnded(Event):
     """``outcome`` is completed, error, cancelled (by ``cancel()`` or a rewind), interrupted (its
     task was cancelled, or the bus closed) or abandoned (its holder had died).
@@ -150,7 +150,7 @@ class TurnEnded(Event):
     error: str | None = None
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class ReplyStarted(Event):
     """A draft begins. It ends with a `MessageAdded` of the same id, or with `ReplyDropped`."""
 
@@ -160,7 +160,7 @@ class ReplyStarted(Event):
     iteration: int
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class ReplyDelta(Event):
     """A change to block ``index`` of the draft, which is a new block if it is one past the last.
 
@@ -177,7 +177,7 @@ class ReplyDelta(Event):
     usage: Usage | None = None
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class ReplyDropped(Event):
     """The draft ended with nothing to keep."""
 
@@ -185,7 +185,7 @@ class ReplyDropped(Event):
     reply_id: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class ToolStatusChanged(Event):
     """A call is now asking, allowed or submitted."""
 
@@ -194,13 +194,13 @@ class ToolStatusChanged(Event):
     status: str
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class ToolStarted(Event):
     type = "tool_started"
     call: ToolUseBlock
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class ToolExecuted(Event):
     """A call has its result. ``duration`` is in seconds, and 0 if statebus never saw it start."""
 
@@ -210,7 +210,7 @@ class ToolExecuted(Event):
     duration: float
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class LateToolResult(Event):
     """A result that came after its call was closed. It is not in the transcript."""
 
@@ -219,20 +219,20 @@ class LateToolResult(Event):
     result: ToolResultBlock
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class PermissionsChanged(Event):
     type = "permissions_changed"
     permissions: Permissions
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class TaskChanged(Event):
     type = "task_changed"
     task: Task
     deleted: bool = False
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, repr=False)
 class ToolContextChanged(Event):
     type = "tool_context_changed"
     context: ToolContext

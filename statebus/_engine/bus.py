@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
 
 import anyio
-import anyio.lowlevel
 
 from statebus._engine.causes import CAUSE
 from statebus._engine.closing import close, wind_down
@@ -75,6 +74,7 @@ class StateBus:
             max_cached_files,
             max_cached_bytes,
         )
+        self._options.check()
         self._store = store_for(store)
         self._subscribers = Subscribers(on_error)
         self._mailboxes: list[Mailbox] = []

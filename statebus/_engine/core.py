@@ -14,7 +14,6 @@ from types import CoroutineType
 from typing import Any, TypeVar
 
 import anyio
-import anyio.lowlevel
 
 from statebus._engine.causes import CAUSE, Cause, Outstanding
 from statebus._engine.committer import Commit, Committer

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import anyio.to_thread
+import anyio
 
 from statebus._engine.compaction import Summarize, store_summary, summarise
 from statebus._engine.core import Core
@@ -33,9 +33,7 @@ def _stored(
 
     @functools.wraps(command)
     async def write(self: "Handle", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if kwargs:
-            return await self._write(lambda state: command(state, *args, **kwargs))
-        return await self._write(command, *args)
+        return await self._write(functools.partial(command, **kwargs) if kwargs else command, *args)
 
     return write
 

@@ -1,6 +1,7 @@
 """Reading a session's log, and folding it into a state."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from statebus._model.data import BAD_SHAPE
 from statebus._model.records import damaged, decode, seal, unseal
 from statebus._state.base import fold
 from statebus._state.buckets import Root
+from statebus._state.conversation import add_plain_run, is_plain_addition
 from statebus._state.sieve import Sieve, chaff
 from statebus._state.subscribers import logger
 from statebus.errors import CorruptLogError, SessionDeleted, StateBusError
@@ -166,19 +168,22 @@ class Log:
 
 def _events(session_id: str, page: Page) -> list[Event]:
     records: Sequence[tuple[int, Any]] = page.records
-    log_id = page.log_id
-    return [
-        record if isinstance(record, Event) else decode(record, session_id, log_id, seq)
-        for seq, record in records
-    ]
+    if records and isinstance(records[0][1], Event):  # The memory store keeps them as they are.
+        return [event for _, event in records]
+    return decode(records, session_id, page.log_id)
 
 
 def _fold(root: Root, events: list[Event]) -> None:
-    for event in events:
-        try:
-            fold(root, event)
-        except (StateBusError, *BAD_SHAPE) as error:
-            raise damaged(root.session_id, event.seq, f"does not fit the log ({error})") from None
+    for plain, run in itertools.groupby(events, is_plain_addition):
+        if plain and root.draft is None:
+            add_plain_run(root, list(run))
+            continue
+        for event in run:
+            try:
+                fold(root, event)
+            except (StateBusError, *BAD_SHAPE) as error:
+                problem = f"does not fit the log ({error})"
+                raise damaged(root.session_id, event.seq, problem) from None
 
 
 def _shortened(session_id: str, length: int, known: int) -> CorruptLogError:

@@ -9,7 +9,6 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 import anyio
-import anyio.lowlevel
 
 from statebus._engine.causes import CAUSE, Cause
 from statebus._engine.log import PAGE

@@ -1,29 +1,28 @@
-"""A bus's settings, checked once."""
+"""A bus's settings."""
 
-from typing import Any
+from typing import NamedTuple
 
-from statebus._model.data import checked, value_class
 from statebus._model.tokens import CountTokens
 from statebus._model.values import check_count, check_seconds, wrong_type
 
 
-def _function(value: Any, path: str) -> Any:
-    if not callable(value) or hasattr(value, "encode"):
-        raise wrong_type(path, "a function of a message, such as count_with(tokenizer)", value)
-    return value
+class Options(NamedTuple):
+    count_tokens: CountTokens
+    lease: float
+    flush_interval: float
+    close_timeout: float
+    ttl: float | None
+    max_idle_sessions: int
+    max_cached_files: int
+    max_cached_bytes: int
 
-
-def _optional_seconds(value: object, path: str) -> float | None:
-    return None if value is None else check_seconds(value, path)
-
-
-@value_class
-class Options:
-    count_tokens: CountTokens = checked(_function)
-    lease: float = checked(check_seconds)
-    flush_interval: float = checked(check_seconds)
-    close_timeout: float = checked(check_seconds)
-    ttl: float | None = checked(_optional_seconds)
-    max_idle_sessions: int = checked(check_count)
-    max_cached_files: int = checked(check_count)
-    max_cached_bytes: int = checked(check_count)
+    def check(self) -> None:
+        if not callable(self.count_tokens) or hasattr(self.count_tokens, "encode"):
+            expected = "a function of a message, such as count_with(tokenizer)"
+            raise wrong_type("count_tokens", expected, self.count_tokens)
+        for name in ("lease", "flush_interval", "close_timeout"):
+            check_seconds(getattr(self, name), name)
+        if self.ttl is not None:
+            check_seconds(self.ttl, "ttl")
+        for name in ("max_idle_sessions", "max_cached_files", "max_cached_bytes"):
+            check_count(getattr(self, name), name)

@@ -13,7 +13,7 @@ from statebus.errors import InvalidValueError
 _BLOCK_TYPE = {"text": "text", "thinking": "thinking", "arguments": "tool_use"}
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Delta:
     """The fields of a `ReplyDelta`. Pieces that wait together are merged into one."""
 
@@ -24,7 +24,7 @@ class Delta:
     usage: Usage | None = None
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class _Part:
     """``half`` is the first half of a surrogate pair, held back until the next piece."""
 

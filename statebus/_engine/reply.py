@@ -9,7 +9,6 @@ from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio
-import anyio.lowlevel
 
 from statebus._engine.pieces import Delta, Pieces
 from statebus._engine.tasks import Bell, join

@@ -1,10 +1,9 @@
 """What ``bus.stats()`` reports."""
 
-import attrs
+from typing import NamedTuple
 
 
-@attrs.frozen
-class SubscriberStats:
+class SubscriberStats(NamedTuple):
     """``lag`` counts events not yet handled, of which ``buffered`` wait in memory."""
 
     name: str
@@ -13,8 +12,7 @@ class SubscriberStats:
     buffer_size: int
 
 
-@attrs.frozen
-class Stats:
+class Stats(NamedTuple):
     """Counts since the bus opened. A commit holds one append from each of several sessions."""
 
     events: int

@@ -1,15 +1,19 @@
 """The bus's background tasks, and the small tools that they wait with."""
 
+from __future__ import annotations
+
 import contextvars
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
-from anyio.abc import TaskGroup
 
 from statebus._state.subscribers import logger, name_of
 from statebus.errors import MisuseError, StoreUnavailableError
+
+if TYPE_CHECKING:
+    from anyio.abc import TaskGroup
 
 T = TypeVar("T")
 

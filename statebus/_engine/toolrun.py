@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
-import anyio.from_thread
 
 from statebus._engine.calling import call_user, describe
 from statebus._engine.files import Path

@@ -5,7 +5,6 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import anyio
-import anyio.lowlevel
 
 from statebus._engine.calling import describe
 from statebus._engine.handle import Handle

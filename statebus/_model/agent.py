@@ -48,7 +48,7 @@ class Rule(Data):
 
     action: str = checked(_action)
     tool: str = checked(clean_text, default="*")
-    arguments: Mapping[str, str] = checked(_texts, default=EMPTY, hash=False)
+    arguments: Mapping[str, str] = checked(_texts, default=EMPTY)
     exact: bool = checked(check_flag, default=False, kw_only=True)
 
 
@@ -107,5 +107,5 @@ class ToolContext(Data):
     """Where a session's tools work. ``groups`` maps each active tool group to its settings."""
 
     cwd: str | None = checked(_folder, default=None)
-    env: Mapping[str, str] = checked(_texts, default=EMPTY, hash=False, repr=False)
-    groups: Mapping[str, Any] = checked(_groups, default=EMPTY, hash=False)
+    env: Mapping[str, str] = checked(_texts, default=EMPTY, repr=False)
+    groups: Mapping[str, Any] = checked(_groups, default=EMPTY)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import attrs
 
-from statebus._model.data import Data, checked, reading, value_class
+from statebus._model.data import Data, checked, reading, unfrozen, value_class
 from statebus._model.json import load_json
 from statebus._model.tags import tag, untag
 from statebus._model.values import (
@@ -33,7 +33,7 @@ class Block(Data):
     """The base of all blocks. ``extra`` carries fields that statebus does not know."""
 
     type: ClassVar[str]
-    extra: Mapping[str, Any] = checked(_extra, default=EMPTY, kw_only=True, hash=False)
+    extra: Mapping[str, Any] = checked(_extra, default=EMPTY, kw_only=True)
 
     def to_dict(self) -> dict[str, Any]:
         data = {"type": self.type, **Data.to_dict(self)}
@@ -128,7 +128,7 @@ class ToolUseBlock(Block):
 
     type: ClassVar[str] = "tool_use"
     name: str = checked(clean_text)
-    input: Mapping[str, Any] = checked(_json_object, default=EMPTY, hash=False)
+    input: Mapping[str, Any] = checked(_json_object, default=EMPTY)
     id: str = checked(_call_id, factory=lambda: f"call_{new_id()}", kw_only=True)
     key: str = checked(clean_text, default="", kw_only=True, eq=False)
     arguments: str | None = checked(optional_text, default=None, kw_only=True, repr=False)
@@ -205,10 +205,22 @@ def _reserved(block_type: str) -> set[str]:
     return _RESERVED.get(block_type) or {"type", "extra"}
 
 
+_UnfrozenText = unfrozen(TextBlock)
+
+
+def plain_text(text: str) -> TextBlock:
+    """Build a block from text that is known to be clean."""
+    block = object.__new__(_UnfrozenText)
+    block.text = text
+    block.extra = EMPTY
+    block.__class__ = TextBlock
+    return block  # type: ignore[no-any-return]
+
+
 def as_blocks(content: object, path: str = "content") -> tuple[Block, ...]:
     """Accept text, one block, or a list of blocks and strings."""
     if isinstance(content, str):
-        return (TextBlock(content),)
+        return (plain_text(clean_text(content, path)),)
     items = (content,) if isinstance(content, Block) else content
     if not isinstance(items, (list, tuple)):
         raise wrong_type(path, "a string or a list of blocks", content)

@@ -1,6 +1,7 @@
 """Frozen classes as JSON data, driven by their field annotations."""
 
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,9 +29,27 @@ class Field(NamedTuple):
 
 
 class Data:
-    """The base of attrs classes that have a JSON form."""
+    """The base of attrs classes that have a JSON form.
+
+    They share these methods, because having attrs compile a set for each slows the import.
+    """
 
     __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        compared = _compared(type(self))
+        return bool(compared(self) == compared(other))
+
+    def __hash__(self) -> int:
+        values = _compared(type(self))(self)
+        return hash(tuple([value for value in values if isinstance(value, str | int)]))
+
+    def __repr__(self) -> str:
+        fields = [field for field in attrs.fields(type(self)) if field.repr]  # type: ignore[arg-type]
+        shown = [(f.name, value) for f in fields if (value := getattr(self, f.name)) != f.default]
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown)})"
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed."""
@@ -77,6 +96,13 @@ def _fields_of(cls: type) -> tuple[Field, ...]:
 fields_of: Callable[[type], tuple[Field, ...]] = functools.cache(_fields_of)
 
 
+def _getter_of_compared(cls: type) -> Convert:
+    return operator.attrgetter("__class__", *[f.name for f in attrs.fields(cls) if f.eq])
+
+
+_compared: Callable[[type], Convert] = functools.cache(_getter_of_compared)
+
+
 def converters(annotation: Any) -> tuple[Convert, Convert]:
     """Return the functions that dump and load a value of this type."""
     origin, arguments = get_origin(annotation), get_args(annotation)
@@ -116,4 +142,13 @@ def checked(
 @dataclass_transform(frozen_default=True, field_specifiers=(checked,))
 def value_class(cls: type[T]) -> type[T]:
     """`attrs.frozen`, in a form that lets type checkers see `checked` fields."""
-    return attrs.frozen(cls, weakref_slot=False)
+    return attrs.frozen(cls, weakref_slot=False, eq=False, repr=False)
+
+
+def unfrozen(cls: type) -> Any:
+    """Return a twin of a frozen class, for building the commonest objects five times as fast.
+
+    Make one with ``object.__new__``, set every field, and then set ``__class__`` to ``cls``.
+    """
+    methods = {"__setattr__": object.__setattr__, "__delattr__": object.__delattr__}
+    return type(f"Unfrozen{cls.__name__}", (cls,), {"__slots__": (), **methods})

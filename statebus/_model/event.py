@@ -15,7 +15,7 @@ from statebus.errors import InvalidValueError, NewerFormatError
 CLASSES: dict[str, type["Event"]] = {}
 
 
-@attrs.frozen(weakref_slot=False)
+@attrs.frozen(eq=False, repr=False)
 class Event(Data):
     """One change to a session.
 
@@ -64,7 +64,7 @@ class Event(Data):
             return CLASSES[known(name)](**_checked_fields(CLASSES[name], fields), **header)
 
 
-@attrs.frozen(weakref_slot=False)
+@attrs.frozen(eq=False, repr=False)
 class UnknownEvent(Event):
     """A plugin's event whose class this process does not have. ``data`` holds its fields."""
 

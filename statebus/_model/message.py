@@ -13,9 +13,10 @@ from statebus._model.blocks import (
     ToolResultBlock,
     ToolUseBlock,
     as_blocks,
+    plain_text,
     text_of,
 )
-from statebus._model.data import Data, checked, value_class
+from statebus._model.data import Data, checked, unfrozen, value_class
 from statebus._model.results import result_content
 from statebus._model.usage import Usage
 from statebus._model.values import (
@@ -48,6 +49,7 @@ class Source(Data):
 
 
 USUAL_SOURCE = {"user": Source("user"), "assistant": Source("model"), "system": Source("system")}
+_USUAL = {role: (role, source) for role, source in USUAL_SOURCE.items()}
 
 
 class Options(TypedDict, total=False):
@@ -61,7 +63,7 @@ class Options(TypedDict, total=False):
     extra: Mapping[str, Any] | None
 
 
-@attrs.frozen(init=False, repr=False, unsafe_hash=False, weakref_slot=False)
+@attrs.frozen(init=False, eq=False, repr=False, weakref_slot=False)
 class Message(Data):
     """One message of a conversation.
 
@@ -148,7 +150,10 @@ class Message(Data):
     @property
     def text(self) -> str:
         """The text blocks, joined."""
-        return text_of(self.content)
+        content = self.content
+        if len(content) == 1 and type(content[0]) is TextBlock:
+            return content[0].text
+        return text_of(content)
 
     @property
     def tool_calls(self) -> list[ToolUseBlock]:
@@ -158,31 +163,26 @@ class Message(Data):
     def tool_results(self) -> list[ToolResultBlock]:
         return [block for block in self.content if type(block) is ToolResultBlock]
 
-    def __hash__(self) -> int:
-        return hash(self.id)
-
     def __repr__(self) -> str:
         kinds = ", ".join(block.type for block in self.content)
         return f"<Message {self.id} {self.role} [{kinds}] {self.text[:60]!r}>"
 
 
-def plain_message(id: str, role: Role, timestamp: datetime, text: str) -> Message:
+_UnfrozenMessage = unfrozen(Message)
+
+
+def plain_message(id: str, role: str, timestamp: datetime, text: str) -> Message:
     """Build a text message from parts that were checked before they were stored."""
-    block = object.__new__(TextBlock)
-    _set(block, "text", text)
-    _set(block, "extra", EMPTY)
-    message = object.__new__(Message)
-    _set(message, "role", role)
-    _set(message, "content", (block,))
-    _set(message, "id", id)
-    _set(message, "source", USUAL_SOURCE[role])
-    _set(message, "timestamp", timestamp)
-    _set(message, "metadata", EMPTY)
-    _set(message, "usage", None)
-    _set(message, "stop_reason", None)
-    _set(message, "interrupted", False)
-    _set(message, "extra", EMPTY)
-    return message
+    message = object.__new__(_UnfrozenMessage)
+    message.role, message.source = _USUAL[role]
+    message.content = (plain_text(text),)
+    message.id = id
+    message.timestamp = timestamp
+    message.metadata = message.extra = EMPTY
+    message.usage = message.stop_reason = None
+    message.interrupted = False
+    message.__class__ = Message
+    return message  # type: ignore[no-any-return]
 
 
 def in_utc(timestamp: object) -> datetime:

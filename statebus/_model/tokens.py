@@ -42,6 +42,9 @@ def estimate_text(text: str) -> int:
 
 def estimate_tokens(message: Message) -> int:
     """Estimate what a message costs in a prompt, with no tokenizer."""
+    content = message.content
+    if len(content) == 1 and type(content[0]) is TextBlock:
+        return _PER_MESSAGE + estimate_text(content[0].text)
     return _count_message(message, estimate_text)
 
 

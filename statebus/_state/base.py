@@ -66,19 +66,12 @@ class Writer(Reader):
     _events: list[Event]
 
     def _emit(self, event_type: Callable[..., Event], *fields: Any) -> None:
-        self._check_writable()
-        root = self._root
-        event = event_type(
-            *fields,
-            session_id=root.session_id,
-            seq=root.seq + 1,
-            at=datetime.now(UTC),
-            log_id=root.log_id,
-        )
-        fold(root, event)
-        self._events.append(event)
+        root, now = self._root, datetime.now(UTC)
+        session_id, seq = root.session_id, root.seq + 1
+        self._log(event_type(*fields, session_id=session_id, seq=seq, at=now, log_id=root.log_id))
 
-    def _check_writable(self) -> None:
+    def _log(self, event: Event) -> None:
+        """Apply the next event, and keep it for whoever is to store or hear it."""
         raise NotImplementedError
 
     def _settle(self) -> None:

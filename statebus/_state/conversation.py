@@ -1,9 +1,12 @@
 """The transcript: adding messages, and the counts that follow from them."""
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
 
 from statebus._model.blocks import TextBlock, ToolResultBlock
 from statebus._model.message import Message
+from statebus._model.records import message_added
 from statebus._model.usage import Usage
 from statebus._model.values import wrong_type
 from statebus._state import tools
@@ -13,6 +16,9 @@ from statebus._state.table import Table
 from statebus._state.views import Transcript
 from statebus.errors import DuplicateMessageError, NotFoundError
 from statebus.events import MessageAdded, ToolExecuted, UsageReported
+
+#: Builds a named tuple in a third of the time that calling its class takes.
+_make = tuple.__new__
 
 
 def opens_turn(message: Message) -> bool:
@@ -39,7 +45,7 @@ def counted(
         assistant += sign * entry.tokens
     else:
         system += sign * entry.tokens
-    return Conversation(entries, turns, opener, user, assistant, system)
+    return _make(Conversation, (entries, turns, opener, user, assistant, system))
 
 
 def place_of(root: Root, message_id: str) -> int:
@@ -60,12 +66,31 @@ def _added(root: Root, event: MessageAdded) -> None:
     message, began = event.message, event.seq
     if root.draft is not None and root.draft.id == message.id:
         began, root.draft = root.draft.seq, None
-    entry = Entry(message.id, message, event.tokens, event.seq, began, event.answers)
+    entry = _make(Entry, (message.id, message, event.tokens, event.seq, began, event.answers))
     root.conversation = counted(root.conversation, root.conversation.entries.add(entry), entry, 1)
     if not _only_text(message):
         tools.entered(root, entry)
     if message.usage is not None:
         _spend(root, message.usage)
+
+
+def is_plain_addition(event: Any) -> bool:
+    return type(event) is MessageAdded and event.message.usage is None and _only_text(event.message)
+
+
+def add_plain_run(root: Root, events: Sequence[Any]) -> None:
+    """Fold plain additions, made while no reply streams, as `_added` would but all at once."""
+    entries, turns, opener, user, assistant, system = root.conversation
+    tokens = {"user": user, "assistant": assistant, "system": system}
+    rows: list[Entry] = []
+    for place, event in enumerate(events, len(entries)):
+        message = event.message
+        rows.append(_make(Entry, (message.id, message, event.tokens, event.seq, event.seq, ())))
+        tokens[message.role] += event.tokens
+        if message.role == "user":
+            turns, opener = turns + 1, place
+    root.conversation = Conversation(entries.extend(rows), turns, opener, *tokens.values())
+    root.seq = events[-1].seq
 
 
 @applies(UsageReported)
@@ -95,14 +120,13 @@ def add_message(state: Writer, message: Message) -> None:
     if root.draft is not None and root.draft.id == message.id:
         raise DuplicateMessageError(f"{message.id!r} is the id of the reply that is streaming")
     results = () if _only_text(message) else message.tool_results
-    if not results:
-        state._emit(MessageAdded, message, state._tokens(message))
-        return
-    keys = tools.match(root, results)
-    state._emit(MessageAdded, message, state._tokens(message), keys)
-    now = state._events[-1].at
-    for key, result in zip(keys, results, strict=True):
-        record = tools.find(root, key)
+    keys = tools.match(root, results) if results else ()
+    tokens, now = state._tokens(message), datetime.now(UTC)
+    state._log(
+        message_added(message, tokens, keys, root.session_id, root.seq + 1, now, root.log_id)
+    )
+    for index, result in enumerate(results):
+        record = tools.find(root, keys[index])
         duration = max((now - (record.started_at or now)).total_seconds(), 0.0)
         state._emit(ToolExecuted, record.call, result, duration)
 

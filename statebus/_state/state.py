@@ -95,9 +95,10 @@ class AppState(State, UsageWriter, EditWriter, PermissionWriter, TaskWriter, Var
             add_in_turn(self, message)
         else:
             add_message(self, message)
+        if self._stage == "bare":
             self._settle()
 
-    def _check_writable(self) -> None:
+    def _log(self, event: Event) -> None:
         if self._stage == "closed":
             raise MisuseError(
                 "this AppState belonged to a transaction or an update that has ended; "
@@ -105,6 +106,8 @@ class AppState(State, UsageWriter, EditWriter, PermissionWriter, TaskWriter, Var
             )
         if self._relay is not None and not self._events and self._subscribers is not None:
             self._relay.cascade.count(self._relay.depth, self._subscribers.running)
+        fold(self._root, event)
+        self._events.append(event)
 
     def _settle(self) -> None:
         if self._stage != "bare" or self._subscribers is None:

@@ -6,7 +6,7 @@ version copies no index, and a lookup costs about as much as one in a dict.
 """
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from statebus._state.vector import Vector
@@ -27,10 +27,7 @@ class Table(Generic[Row]):
 
     @staticmethod
     def of(rows: Iterable[Row] = ()) -> "Table[Row]":
-        table: Table[Row] = NO_ROWS
-        for row in rows:
-            table = table.add(row)
-        return table
+        return NO_ROWS.extend(list(rows))
 
     def place(self, key: str) -> int:
         """Return the index of the key's row, or -1."""
@@ -44,18 +41,28 @@ class Table(Generic[Row]):
         return -1
 
     def get(self, key: str) -> Row | None:
-        place = self.place(key)
-        return None if place < 0 else self.rows.at(place)
+        if key not in self._places or (place := self.place(key)) < 0:
+            return None
+        return self.rows.at(place)
 
     def add(self, row: Row) -> "Table[Row]":
         """Append a row whose key the table does not have."""
         place = self.rows.size
         if not place:
-            # Starting afresh lets every empty table be one object that nothing is written into.
-            return Table(Vector.empty().append(row), {row[0]: 0}, 0)
+            return self.extend([row])
         if self._places.setdefault(row[0], place) != place:
             self._remember(row[0], place)
         return Table(self.rows.append(row), self._places, self._holes)
+
+    def extend(self, rows: Sequence[Row]) -> "Table[Row]":
+        """`add` many rows."""
+        size = self.rows.size
+        # Starting afresh lets every empty table be one object that nothing is written into.
+        vector, places = (self.rows, self._places) if size else (Vector.empty(), {})
+        for place, row in enumerate(rows, size):
+            if places.setdefault(row[0], place) != place:
+                self._remember(row[0], place)
+        return Table(vector.extend(rows), places, self._holes)
 
     def put(self, row: Row) -> "Table[Row]":
         place = self.place(row[0])

@@ -50,6 +50,18 @@ class Vector(Generic[T]):
             tail = [*tail[:used], item]
         return Vector(self.size + 1, start, self._shift, self._root, tail)
 
+    def extend(self, items: Sequence[T]) -> "Vector[T]":
+        vector, done = self, 0
+        while done < len(items):
+            vector = vector.append(items[done])
+            used = vector.size - vector._start
+            more = items[done + 1 : done + 1 + _WIDTH - used]
+            tail, done = [*vector._tail[:used], *more], done + 1 + len(more)
+            vector = Vector(
+                vector.size + len(more), vector._start, vector._shift, vector._root, tail
+            )
+        return vector
+
     def set(self, index: int, item: T) -> "Vector[T]":
         root, tail = self._root, self._tail
         if index >= self._start:

@@ -1,5 +1,6 @@
 """Read-only faces of a `Table`. Each shows one version, whatever happens to the state later."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -35,7 +36,7 @@ class Transcript(Sequence[Message]):
         return self._rows.size
 
     def __iter__(self) -> Iterator[Message]:
-        return (row.message for row in self._rows)
+        return map(operator.itemgetter(1), self._rows)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Transcript | list | tuple):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import anyio
-import anyio.lowlevel
 
 from statebus.errors import InvalidValueError
 from statebus.stores._base import Append, Head, Listing, Page, Store

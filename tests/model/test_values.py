@@ -21,7 +21,7 @@ def stored(value):
     state, events = AppState("s"), []
     state.subscribe(events.append)
     state.set_variable("v", value)
-    return decode(encode(events[0]), "s", "", 1).value
+    return decode([(1, encode(events[0]))], "s", "")[0].value
 
 
 @seeded

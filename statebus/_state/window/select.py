@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from statebus._model.data import checked, value_class
+from statebus._model.data import Data, checked, value_class
 from statebus._model.message import Message
 from statebus._model.values import check_count, wrong_type
 from statebus._state.base import Reader
@@ -42,7 +42,7 @@ def _fraction(value: Any, path: str) -> float | None:
 
 
 @value_class
-class MessageWindow:
+class MessageWindow(Data):
     """Chooses what a model is sent. Any limit may be None.
 
     A message of tool results is cut to ``max_result_tokens``, by default a quarter of

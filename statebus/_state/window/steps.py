@@ -22,7 +22,7 @@ NO_TIME = datetime.fromtimestamp(0, UTC)
 _NO_RESULT = "This call has no result yet."
 
 
-@attrs.define
+@attrs.define(eq=False, repr=False)
 class Step:
     """``place`` is its first entry's index, and ``offset`` the tokens of the entries before that.
 
