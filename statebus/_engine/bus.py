@@ -110,8 +110,21 @@ class StateBus:
     def subscribe(
         self,
         handler: Callable[[E], object],
+        only: type[E],
         /,
-        *types: type[E],
+        *,
+        session_id: str | None = None,
+        concurrency: int = 1,
+        buffer: int = 1024,
+    ) -> Subscription: ...
+    @overload
+    def subscribe(
+        self,
+        handler: Callable[[Any], object],
+        first: type[Event],
+        second: type[Event],
+        /,
+        *more: type[Event],
         session_id: str | None = None,
         concurrency: int = 1,
         buffer: int = 1024,

@@ -80,7 +80,16 @@ class AppState(State, UsageWriter, EditWriter, PermissionWriter, TaskWriter, Var
     @overload
     def subscribe(self, handler: Callable[[Event], object], /) -> Subscription: ...
     @overload
-    def subscribe(self, handler: Callable[[E], object], /, *types: type[E]) -> Subscription: ...
+    def subscribe(self, handler: Callable[[E], object], only: type[E], /) -> Subscription: ...
+    @overload
+    def subscribe(
+        self,
+        handler: Callable[[Any], object],
+        first: type[Event],
+        second: type[Event],
+        /,
+        *more: type[Event],
+    ) -> Subscription: ...
     def subscribe(self, handler: Callable[[Any], object], /, *types: type[Event]) -> Subscription:
         """Call a plain function with each event, or with those of these classes."""
         if is_async(handler):

@@ -1,0 +1,99 @@
+"""What the first release stored must open for ever. Never change the v1 files beside this one."""
+
+import json
+import sqlite3
+from contextlib import closing
+from datetime import date, datetime
+from decimal import Decimal
+from pathlib import Path
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from statebus import MessageWindow, Rule, StateBus, Usage, events
+from statebus._model.records import seal
+from statebus.errors import NewerFormatError
+from statebus.events import Event
+from statebus.stores import Append, store_for
+
+pytestmark = pytest.mark.anyio
+
+HERE = Path(__file__).parent
+RECORDS = (HERE / "v1.records").read_bytes().splitlines()
+LINES = [json.loads(line) for line in (HERE / "v1.jsonl").read_bytes().splitlines()]
+LOG_ID = LINES[0]["cursor"].partition(".")[0]
+
+
+async def put(target, records):
+    async with store_for(target) as store:
+        assert await store.append([Append("fixture", LOG_ID, 0, records, 1, 1, 0.0)]) == [True]
+
+
+async def check(session):
+    history, state = await session.history(), await session.snapshot()
+    assert history == [Event.from_dict(line) for line in LINES]
+    exact = {
+        "big": 2**70,
+        "at": datetime(2026, 10, 25, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Oslo")),
+        "day": date(2026, 1, 31),
+        "price": Decimal("1.10"),
+        "id": UUID(int=1),
+        "raw": b"\xff",
+        "own": {"$int": "text"},
+        "float": 1.0,
+        "text": "海獭 🦦",
+    }
+    assert repr(dict(state.variables)) == repr({"exact": exact})
+    assert state.metadata == {"user": "u1", "since": date(2026, 1, 31)}
+    texts = ["Be brief", "Look", "Paying", "", "", "Cut sh", "Second, edited", "More"]
+    assert [message.text for message in state.messages] == texts
+    assert [message.id for message in state.messages if message.interrupted] == ["a2"]
+    assert state.messages[2].content[0].signature == "sig"
+    assert {key: call.outcome for key, call in state.tool_calls.items()} == {
+        "a1:0": "success",
+        "a1:1": "timeout",
+    }
+    assert state.usage == Usage(220, 10, cache_read_tokens=90)
+    assert state.permissions.rules == (Rule("ask", "pay", {"amount": "*"}),)
+    assert state.tool_context.groups == {"files": {"limit": 2}}
+    assert ([task.title for task in state.ready_tasks], state.status) == (["Pay"], "idle")
+    window = ["Be brief", "They paid.", "Look", "Second, edited", "More"]
+    assert [message.text for message in MessageWindow().select(state)] == window
+    await session.set_variable("written", "again")
+    assert (await session.snapshot()).seq == len(LINES) + 1
+
+
+def test_the_fixture_uses_every_event_type():
+    types = {getattr(events, name).type for name in set(events.__all__) - {"Event", "UnknownEvent"}}
+    assert {line["type"] for line in LINES} == types | {"fixture.noted"}
+
+
+async def test_its_records_open_on_every_store(target):
+    await put(target, RECORDS)
+    async with StateBus(target) as bus:
+        await check(bus.session("fixture"))
+
+
+async def test_its_json_lines_restore_on_every_store(bus):
+    await bus.session("fixture").restore(map(Event.from_dict, LINES))
+    await check(bus.session("fixture"))
+
+
+async def test_its_sqlite_file_opens(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "v1.db")) as db:
+        db.executescript((HERE / "v1.sqlite.sql").read_text("utf-8"))
+    async with StateBus(tmp_path / "v1.db") as bus:
+        assert [info.id for info in await bus.sessions(where={"user": "u1"})] == ["fixture"]
+        await check(bus.session("fixture"))
+
+
+@pytest.mark.parametrize(
+    "fields", [["event_of_the_future", "2030-01-01T00:00:00Z"], ["state_reset", "2030-01-01", 1]]
+)
+async def test_a_record_of_a_later_release_refuses_the_load(durable, fields):
+    await put(durable, [RECORDS[0], seal(fields, 2)])
+    async with StateBus(durable) as bus:
+        with pytest.raises(NewerFormatError, match=r"'fixture', record 2: .*upgrade statebus"):
+            await bus.session("fixture").set_variable("a", 1)
+        assert (await bus.session("fixture").info()).seq == 2
