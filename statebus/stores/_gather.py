@@ -42,9 +42,14 @@ class Reads(Generic[L]):
     def _begin(self) -> None:
         ranges: list[Range] = []
 
-        def send(link: L) -> Awaitable[list[Any]]:
+        def seal(_: object = None) -> None:
             if self._unsent and self._unsent[0] is ranges:
                 self._unsent = None
+
+        def send(link: L) -> Awaitable[list[Any]]:
+            seal()
             return self._fetch(link, ranges)
 
-        self._unsent = ranges, self._pool.start(send)
+        task = self._pool.start(send)
+        task.add_done_callback(seal)
+        self._unsent = ranges, task

@@ -1,6 +1,7 @@
 """What both server stores do when they cannot reach, or lose, their server."""
 
 import asyncio
+import gc
 import logging
 import socket
 
@@ -166,6 +167,9 @@ async def test_cancelling_and_closing_do_not_wait_for_a_silent_server(server, pr
         with pytest.raises(MisuseError, match="closed"):
             await waiting
     assert asyncio.all_tasks() <= tasks
+    del waiting
+    await anyio.wait_all_tasks_blocked()
+    gc.collect()  # Older psycopgs leave a half-made connection to the collector.
     await until(lambda: not proxy.connections)
 
 

@@ -211,6 +211,34 @@ async def test_eight_processes_create_one_database_at_once(tmp_path):
             assert (await bus.session("s").snapshot()).variables == {"n": 80}
 
 
+RACE = """
+import sys, anyio
+from statebus.stores import Append, store_for
+
+async def main(path, id, ids):
+    async with store_for(path) as store:
+        print(flush=True)
+        input()
+        # Each writes flat out until all have had their share, so a starved one never ends.
+        for seq in range(10**9):
+            await store.append([Append(id, "log", seq, [b"x"], 1, seq, 1.0)])
+            if seq % 50 == 0 and sum(h.seq > 200 for h in (await store.heads(ids)).values()) == 4:
+                return
+
+anyio.run(main, *sys.argv[1:])
+"""
+
+
+def test_no_process_starves_while_others_write_flat_out(path):
+    with children() as start:
+        workers = [start(RACE, path, id, "abcd") for id in "abcd"]
+        start_together(*workers)
+        for worker in workers:
+            output(worker)
+    [(least, most)] = run_sql(path, "SELECT min(seq), max(seq) FROM statebus_sessions")
+    assert 200 < least <= most < 50 * least
+
+
 async def test_reads_go_on_while_a_write_waits_for_another_connection(path):
     async with SQLiteStore(path) as store:
         await store.append([adding("s")])
