@@ -169,7 +169,7 @@ class Core:
         if stored:
             self.committer.commits += 1
             self.committer.appends += 1
-            self._publish(live, base, draft, cause)
+            self._publish(live, draft, cause)
         return stored
 
     async def commit(self, live: Live, base: Root, draft: AppState, cause: Cause | None) -> bool:
@@ -198,7 +198,7 @@ class Core:
         live, root = commit.live, commit.draft._root
         try:
             if commit.stored:
-                self._publish(live, commit.base, commit.draft, commit.cause)
+                self._publish(live, commit.draft, commit.cause)
                 if root.seq >> 7 != commit.base.seq >> 7:
                     self._consider_checkpoint(live, root)
         finally:
@@ -211,9 +211,12 @@ class Core:
                         "a cancelled write to %r failed: %s", live.session_id, commit.error
                     )
 
-    def _publish(self, live: Live, base: Root, draft: AppState, cause: Cause | None) -> None:
+    def _publish(self, live: Live, draft: AppState, cause: Cause | None) -> None:
         events = draft._events
-        live.install(draft._root, base)
+        known, root = live.root, draft._root
+        # A reader may have caught up past this commit before its acknowledgement came.
+        if known is None or known.seq < root.seq or known.log_id != root.log_id:
+            live.root = root
         self.events += len(events)
         tail = self.tails.all.get(live.session_id)
         if tail is not None and not tail.push(events):

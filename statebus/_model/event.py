@@ -109,13 +109,16 @@ def plugin_fields(event: Event) -> Mapping[str, Any]:
     return {field.name: getattr(event, field.name) for field in own_fields(type(event))}
 
 
-def plugin_event(name: str, fields: Mapping[str, Any], header: Mapping[str, Any]) -> Event:
+def plugin_event(
+    name: str, fields: Mapping[str, Any], header: Mapping[str, Any], cls: type[Event] | None = None
+) -> Event:
     """Build a plugin's event from frozen fields. A class that no longer fits them is not used."""
     if clash := _HEADER & fields.keys():
         raise InvalidValueError(f"{name}: every event has a field called {min(clash)!r} already")
-    if name in CLASSES:
+    cls = cls or CLASSES.get(name)
+    if cls is not None:
         try:
-            return CLASSES[name](**fields, **header)
+            return cls(**fields, **header)
         except (TypeError, ValueError):
             pass
     return UnknownEvent(name, fields, **header)

@@ -64,6 +64,8 @@ class Reader:
 class Writer(Reader):
     __slots__ = ()
     _events: list[Event]
+    #: One of bare, draft, turn (a draft that a turn is writing) and closed.
+    _stage: str
 
     def _emit(self, event_type: Callable[..., Event], *fields: Any) -> None:
         root, now = self._root, datetime.now(UTC)

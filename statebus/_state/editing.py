@@ -176,11 +176,11 @@ class EditWriter(Writer):
     def rewind(self, message_id: str, *, drop: bool = False) -> None:
         """Go back to when this was the newest message, or with ``drop`` to just before it.
 
-        Later messages, their calls and later summaries go, and a running turn is ended. Variables,
-        tasks and spend stay.
+        Later messages, their calls and later summaries go; variables, tasks and spend stay. A
+        running turn is ended, unless it is the one that rewinds.
         """
         message_id = entry_of(self._root, message_id).id
-        if self._root.turns.active is not None:
+        if self._root.turns.active is not None and self._stage != "turn":
             end_turn(self, "cancelled")
         self._emit(Rewound, message_id, bool(drop))
         self._settle()

@@ -19,6 +19,7 @@ from statebus.events import (
     MetadataChanged,
     StateReset,
     ToolContextChanged,
+    UnknownEvent,
     VariableChanged,
 )
 
@@ -133,7 +134,8 @@ class VariableWriter(Writer):
             raise wrong_type("event", 'an Event whose type looks like "plugin.name"', event)
         name = check_name(event.type, "type")
         fields = freeze_mapping(plugin_fields(event), name)
-        self._emit(lambda **header: plugin_event(name, fields, header))
+        cls = None if isinstance(event, UnknownEvent) else type(event)
+        self._emit(lambda **header: plugin_event(name, fields, header, cls))
         self._settle()
 
     def reset(self) -> None:

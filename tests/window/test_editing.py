@@ -3,7 +3,13 @@ import functools
 import pytest
 
 from statebus import AppState, ImmutableState, Message, StateBus, ToolUseBlock, estimate_tokens
-from statebus.errors import ConflictError, InvalidValueError, NotFoundError, ToolStateError
+from statebus.errors import (
+    ConflictError,
+    InvalidValueError,
+    NotFoundError,
+    ToolStateError,
+    TurnLostError,
+)
 
 
 def fill(state):
@@ -123,3 +129,16 @@ async def test_a_fork_needs_a_parent_and_a_new_id(bus):
     await bus.session("s").update(fill)
     with pytest.raises(ConflictError, match="fork to a new id"):
         await bus.session("s").fork("s")
+
+
+@pytest.mark.anyio
+async def test_a_turn_may_rewind_and_go_on_but_another_writer_ends_it(bus):
+    session = bus.session("s")
+    await session.update(fill)
+    async with session.turn() as turn:
+        await turn.rewind("u")
+        await turn.add_message(Message.assistant("Second try", id="again"))
+        await session.rewind("again")
+        with pytest.raises(TurnLostError, match="rewound"):
+            await turn.set_variable("late", 1)
+    assert ids(await session.snapshot()) == ["u", "again"]
