@@ -1,5 +1,6 @@
 """A checkpoint makes opening fast, and changes nothing else."""
 
+import anyio
 import pytest
 
 from statebus import Message, StateBus, ToolUseBlock
@@ -84,3 +85,14 @@ async def test_checkpoints_cost_no_more_than_the_history_that_they_cover():
     pages = 20_000 // 500
     assert store.calls["write_checkpoint"] > 0
     assert store.calls["read"] < 8 * pages
+
+
+async def test_a_writer_that_outruns_its_checkpoints_does_not_pile_them_up():
+    store = Tapped()
+    gate = store.hold("write_checkpoint")
+    async with StateBus(store) as bus:
+        for _ in range(10):
+            await fill(bus.session("s"), 1100)
+        await anyio.wait_all_tasks_blocked()
+        assert store.calls["read"] < 3 * 11_000 // 500
+        gate.open()

@@ -98,7 +98,7 @@ async def test_a_stop_that_fails_is_reported_and_the_others_still_stop(failures)
 async def test_a_stop_that_hangs_is_named_at_the_deadline(failures):
     class Stuck(Plugin):
         async def stop(self):
-            await anyio.sleep(8)
+            await anyio.sleep(5)
 
     lines = []
     async with StateBus(
