@@ -7,14 +7,21 @@ from collections.abc import Sequence
 
 import click
 
+from statebus.cli._check import check
 from statebus.cli._common import warn
+from statebus.cli._copy import copy
+from statebus.cli._demo import demo
+from statebus.cli._replay import replay
+from statebus.cli._serve import serve
+from statebus.cli._sessions import fork, ls, rm, show, tail
+from statebus.cli._transfer import export, import_
 from statebus.errors import StateBusError
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 @click.group(
-    commands=[],
+    commands=[check, copy, demo, export, fork, import_, ls, replay, rm, serve, show, tail],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="statebus-engine", message="statebus %(version)s")

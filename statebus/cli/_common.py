@@ -4,17 +4,21 @@ A command fails by raising a `StateBusError`, an `OSError` or a `click.ClickExce
 printed as one line. Ctrl-C and a closed pipe are handled in `_app` too.
 """
 
+import logging
 import re
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
 import anyio
 import click
 from rich.console import Console
 
-from statebus import Session, StateBus
+from statebus import Session, SessionInfo, StateBus
 from statebus.errors import NotFoundError
+from statebus.events import Event
 from statebus.stores import store_for
 from statebus.values import dump_json
 
@@ -26,6 +30,14 @@ Args = TypeVarTuple("Args")
 _CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
 _IN_BLOCK = re.compile(f"[{_CONTROLS}]")
 _IN_LINE = re.compile(rf"[\t\n{_CONTROLS}]")
+# A URL can reach a message as a misplaced argument, which no store has had the chance to clean.
+_PASSWORD = re.compile(r"(:/{1,2}[^/:@\s]*:)\S+(?=@)|(password=)[^&\s]+", re.IGNORECASE)
+
+#: How many events are read at once.
+PAGE = 500
+#: How many sessions a command that passes over many keeps in memory.
+IDLE_SESSIONS = 64
+FILE = click.Path(exists=True, dir_okay=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 
@@ -56,14 +68,46 @@ def run(fn: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
 
 def existing_bus(store: str) -> StateBus:
     """Return a bus that refuses to open, rather than create a database."""
-    return StateBus(store_for(store, create=False))
+    return StateBus(store_for(store, create=False), max_idle_sessions=IDLE_SESSIONS)
 
 
 async def existing_session(bus: StateBus, session_id: str) -> Session:
-    session = bus.session(session_id)
-    if await session.info() is None:
+    return bus.session((await _info(bus, session_id)).id)
+
+
+async def chosen_sessions(bus: StateBus, only: Sequence[str]) -> dict[str, int]:
+    """Return the length of each of these logs, or with none named of every log, by session id."""
+    if only:
+        return {session_id: (await _info(bus, session_id)).seq for session_id in only}
+    return {info.id: info.seq async for info in bus.sessions(PAGE)}
+
+
+async def _info(bus: StateBus, session_id: str) -> SessionInfo:
+    info = await bus.session(session_id).info()
+    if info is None:
         raise NotFoundError(f"there is no session {session_id!r}; `statebus ls` lists them")
-    return session
+    return info
+
+
+async def pages(session: Session, after: int | str = 0) -> AsyncIterator[list[Event]]:
+    """Read a log to its end, a page at a time."""
+    while page := await session.history(after, PAGE):
+        yield page
+        if len(page) < PAGE:
+            return
+        after = page[-1].cursor
+
+
+@contextmanager
+def logging_to(logger: logging.Logger, path: Path) -> Iterator[None]:
+    """Send what an `EventLogger` logs to a file, for the length of the block."""
+    with closing(logging.FileHandler(path, encoding="utf-8")) as handler:
+        logger.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
 
 
 def safe(text: str, *, lines: bool = False) -> str:
@@ -82,14 +126,15 @@ def say(text: str, *, lines: bool = False) -> None:
     print(safe(text, lines=lines), flush=True)
 
 
-def warn(text: str) -> None:
-    """Print one safe line to standard error."""
+def warn(problem: object) -> None:
+    """Print one safe line, with no password, to standard error."""
+    text = _PASSWORD.sub(lambda found: f"{found[1] or found[2]}***", str(problem))
     print(f"statebus: {safe(text)}", file=sys.stderr, flush=True)
 
 
 def json_line(value: Any) -> bytes:
     """Return UTF-8 JSON and a newline, with the controls that JSON allows raw escaped too."""
-    text = _IN_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", dump_json(value).decode())
+    text = _IN_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", dump_json(value))
     return text.encode() + b"\n"
 
 

@@ -1,0 +1,96 @@
+"""``statebus copy``."""
+
+from collections.abc import Callable, Iterator
+
+import anyio
+import attrs
+import click
+
+from statebus import StateBus
+from statebus.cli._common import (
+    IDLE_SESSIONS,
+    chosen_sessions,
+    counted,
+    existing_bus,
+    pages,
+    run,
+    say,
+    warn,
+)
+from statebus.cli._progress import progress_bar
+from statebus.errors import (
+    ConflictError,
+    CorruptLogError,
+    InvalidValueError,
+    NewerFormatError,
+    SessionDeleted,
+)
+
+_AT_ONCE = 16
+
+
+@click.command()
+@click.argument("source", metavar="FROM")
+@click.argument("target", metavar="TO")
+@click.option("--session", "only", multiple=True, metavar="ID", help="Copy only these sessions.")
+def copy(source: str, target: str, only: tuple[str, ...]) -> None:
+    """Copy sessions from one store to another.
+
+    Ids, cursors, metadata and creation times are kept. Running it again copies only what TO lacks.
+    """
+    if not run(_copy_all, source, target, only):
+        raise click.exceptions.Exit(1)
+
+
+async def _copy_all(source: str, target: str, only: tuple[str, ...]) -> bool:
+    async with existing_bus(source) as origin:
+        # The oldest go first, so that the copy is listed in much the same order.
+        lengths = dict(reversed((await chosen_sessions(origin, only)).items()))
+        async with StateBus(target, max_idle_sessions=IDLE_SESSIONS) as destination:
+            with progress_bar("Copying") as advance:
+                job = _Copy(origin, destination, advance, sum(lengths.values()))
+                waiting = iter(lengths)
+                async with anyio.create_task_group() as tasks:
+                    for _ in range(_AT_ONCE):
+                        tasks.start_soon(job.work, waiting)
+    done = counted(len(lengths) - job.failed, "session")
+    failed = f" {counted(job.failed, 'session')} could not be copied." if job.failed else ""
+    say(f"Copied {counted(job.copied, 'new event')}; {done} up to date.{failed}")
+    return not job.failed
+
+
+@attrs.define
+class _Copy:
+    origin: StateBus
+    destination: StateBus
+    advance: Callable[[int, int], None]
+    total: int
+    passed: int = 0
+    copied: int = 0
+    failed: int = 0
+
+    async def work(self, waiting: Iterator[str]) -> None:
+        for session_id in waiting:
+            try:
+                await self._copy(session_id)
+            except SessionDeleted:
+                continue
+            except (ConflictError, CorruptLogError, InvalidValueError, NewerFormatError) as error:
+                self.failed += 1
+                is_clash = isinstance(error, ConflictError)
+                why = (
+                    "the target has another log of that id; remove it first" if is_clash else error
+                )
+                warn(f"{session_id!r} is not copied: {why}")
+
+    async def _copy(self, session_id: str) -> None:
+        source, target = self.origin.session(session_id), self.destination.session(session_id)
+        here, there = await source.info(), await target.info()
+        # One event that both should have is sent again, which shows if they have parted.
+        start = min(here.seq, there.seq) - 1 if here and there else 0
+        self.passed += start
+        async for page in pages(source, start):
+            new = await target.restore(page)
+            self.copied += new
+            self.passed += len(page)
+            self.advance(self.passed, self.total)

@@ -1,0 +1,168 @@
+"""Claude Code transcripts, whose records form a tree.
+
+A thread is the path from its last message back to its root. That path misses parallel calls and
+their results, which hang beside it, so those are added. The rest was abandoned.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from statebus.formats._wire import ANTHROPIC, Json
+from statebus.formats.files._layout import Found
+from statebus.formats.files._types import Node, as_name, first_of, keyword
+
+_SPOKEN = ("user", "assistant")
+_MARKS = frozenset(("parentUuid", "leafUuid", "isSidechain", "isSnapshotUpdate"))
+_SAYING = ("content", "text", "message", "messages", "data", "arguments", "output", "history")
+
+
+def is_record(value: Any) -> bool:
+    if not isinstance(value, dict) or "role" in value or "type" not in value:
+        return False
+    if not _MARKS.isdisjoint(value):
+        return True
+    if keyword(value["type"]) in _SPOKEN:
+        is_named = not value.keys().isdisjoint(("uuid", "sessionId", "session_id"))
+        return is_named and isinstance(value.get("message"), dict)
+    if "subtype" in value or "snapshot" in value:
+        return not value.keys().isdisjoint(("sessionId", "session_id", "messageId"))
+    return "sessionId" in value and ("operation" in value or value.keys().isdisjoint(_SAYING))
+
+
+@attrs.define(eq=False)
+class _Record:
+    """``node`` holds the record's message. It is None for bookkeeping, which only links."""
+
+    node: Node | None
+    parent: "_Record | None"
+    thread: "_Thread"
+    is_meta: bool
+
+    @property
+    def reply_id(self) -> str:
+        message = self.node.value if self.node else {}
+        return as_name(message.get("id")) if message.get("role") == "assistant" else ""
+
+    def ids(self, kind: str, key: str) -> set[str]:
+        content = self.node.value.get("content") if self.node else None
+        blocks = content if isinstance(content, list) else []
+        return {str(b.get(key)) for b in blocks if isinstance(b, dict) and b.get("type") == kind}
+
+
+@attrs.define(eq=False)
+class _Thread:
+    agent: str
+    session: str = ""
+    metadata: Json = attrs.field(factory=dict)
+    records: list[_Record] = attrs.field(factory=list)
+
+
+class Transcript:
+    def __init__(self, name: str) -> None:
+        self._threads: list[_Thread] = []
+        self._by_uuid: dict[str, _Record] = {}
+        self._latest: dict[tuple[str, bool, str], _Record] = {}
+        self._session = name
+
+    def add(self, node: Node) -> None:
+        value = node.value
+        uuid, message = as_name(value.get("uuid")), _message(node)
+        known = self._by_uuid.get(uuid)
+        if known and (known.node and known.node.value) == (message and message.value):
+            return  # A resumed session repeats its records.
+        if message is None and not uuid:
+            return
+        self._session = as_name(first_of(value, ("sessionId", "session_id"))) or self._session
+        agent = as_name(first_of(value, ("agentId", "parent_tool_use_id")))
+        aside = value.get("isSidechain") is True or bool(value.get("parent_tool_use_id"))
+        lane = self._session, aside, agent if aside else ""
+        parent = self._parent(value, lane)
+        thread = parent.thread if parent else self._start(aside and (agent or uuid[:8] or "1"))
+        record = self._latest[lane] = _Record(message, parent, thread, bool(value.get("isMeta")))
+        if uuid:
+            self._by_uuid[uuid] = record
+        if message:
+            thread.session = self._session
+            thread.records.append(record)
+            if isinstance(cwd := value.get("cwd"), str):
+                thread.metadata.setdefault("cwd", cwd[:1000])
+
+    def conversations(self) -> Iterator[Found]:
+        for thread in self._threads:
+            if entries := _joined(_living(thread.records)):
+                name, metadata = thread.session, thread.metadata
+                if thread.agent:
+                    name = f"{name:.150}-agent-{thread.agent:.50}"
+                    metadata = metadata | {"parent_session": thread.session}
+                yield Found(name, entries[0], entries, ANTHROPIC, metadata)
+
+    def _parent(self, value: Json, lane: tuple[str, bool, str]) -> _Record | None:
+        """Follow the link, across a compaction too. Where it is lost, go by the file's order."""
+        _, aside, agent = lane
+        parent = self._by_uuid.get(as_name(first_of(value, ("parentUuid", "logicalParentUuid"))))
+        if parent is not None and bool(parent.thread.agent) == aside:
+            return parent
+        is_root = parent is not None or value.get("parentUuid", "") is None
+        return None if aside and not agent and is_root else self._latest.get(lane)
+
+    def _start(self, agent: str | bool) -> _Thread:
+        self._threads.append(_Thread(str(agent or "")))
+        return self._threads[-1]
+
+
+def _message(node: Node) -> Node | None:
+    value = node.value
+    kind, message = keyword(value["type"]), value.get("message")
+    if kind in _SPOKEN and isinstance(message, dict) and "content" in message:
+        return node.holding(message | {"role": kind, "timestamp": value.get("timestamp")})
+    if kind in _SPOKEN:
+        node.report(f"skipped: a {kind} record with no message content")
+    elif isinstance(message, dict):
+        node.report(f"skipped: the record's type {value['type']!r:.40} is not user or assistant")
+    return None
+
+
+def _living(records: list[_Record]) -> list[_Record]:
+    path: set[_Record] = set()
+    at = records[-1] if records else None
+    while at is not None:
+        path.add(at)
+        at = at.parent
+    replies = {record.reply_id for record in path} - {""}
+    kept = path | {record for record in records if record.reply_id in replies}
+    unanswered = {id for record in kept for id in record.ids("tool_use", "id")}
+    unanswered -= {id for record in kept for id in record.ids("tool_result", "tool_use_id")}
+    for record in records:
+        answers = record.ids("tool_result", "tool_use_id") & unanswered
+        if answers or (record.is_meta and record.parent in kept and record.parent not in path):
+            kept.add(record)
+            unanswered -= answers
+    for is_kept, run in itertools.groupby(records, kept.__contains__):
+        nodes = [record.node for record in run if record.node]
+        if not is_kept:
+            nodes[0].report(f"skipped {len(nodes)} of the records from here: an abandoned branch")
+    return [record for record in records if record in kept]
+
+
+def _joined(records: list[_Record]) -> list[Node]:
+    """Put the pieces of each reply together, where the first one stands."""
+    nodes: list[Node] = []
+    replies: dict[str, Json] = {}
+    for record in records:
+        assert record.node is not None
+        message, reply = record.node.value, replies.get(record.reply_id)
+        if reply and isinstance(message["content"], list):
+            reply["content"] += message["content"]
+            reply |= {key: message[key] for key in ("usage", "stop_reason") if message.get(key)}
+            continue
+        nodes.append(record.node)
+        if record.reply_id and isinstance(message["content"], list):
+            replies[record.reply_id] = message
+        elif message["role"] == "user" and not (
+            record.is_meta or record.ids("tool_result", "tool_use_id")
+        ):
+            replies.clear()
+    return nodes

@@ -1,0 +1,223 @@
+"""Near misses of the providers' formats, rewritten as entries that `from_request` reads."""
+
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from statebus import Usage
+from statebus.errors import FormatError, InvalidValueError
+from statebus.formats._wire import ANTHROPIC, CHAT, RESPONSES, Json, as_list
+from statebus.formats.files._frameworks import (
+    CONTENT_KEYS,
+    ROLE_KEYS,
+    ROLES,
+    calls_in_text,
+    is_item,
+    is_response,
+    unwrap,
+)
+from statebus.formats.files._parts import (
+    Calls,
+    answered_id,
+    result_block,
+    result_content,
+    rewrite_parts,
+)
+from statebus.formats.files._types import Node, first_of, keyword
+
+#: Fields that only Chat Completions has. Any that no provider has becomes the message's metadata.
+_CHAT_FIELDS = frozenset(
+    ("name", "refusal", "audio", "annotations", "function_call", "cache_control")
+) | {"reasoning", "reasoning_content", "reasoning_details"}
+_PLAIN_ROLES = ("user", "assistant", "system")
+_TIMES = ("timestamp", "created_at", "createdAt", "create_time", "created")
+_CHAT_PARTS = ("image_url", "input_audio", "file", "refusal")
+_RESPONSES_PARTS = ("input_text", "output_text", "input_image", "input_file")
+_MILLISECONDS_FROM = 1e11
+_ABSENT = object()
+
+
+class Entry(NamedTuple):
+    """``format`` is None if any format can read ``wire``. ``options`` are for `Message`."""
+
+    wire: Json
+    format: str | None
+    node: Node
+    options: Json
+
+
+def entries_of(node: Node, calls: Calls) -> list[Entry]:
+    value = node.value
+    is_pair = type(value) is dict and len(value) == 2
+    if is_pair and type(value.get("content")) is str and value.get("role") in _PLAIN_ROLES:
+        return [Entry(value, None, node, {})]
+    return [_entry(dict(one), node, calls) for one in unwrap(value)]
+
+
+def _entry(rest: Json, node: Node, calls: Calls) -> Entry:
+    """Take from ``rest`` what is understood. What is left over is kept as metadata."""
+    options = _take_time(rest, node)
+    if first_of(rest, ROLE_KEYS) is None:
+        if not isinstance(rest.get("type"), str):
+            raise FormatError(f"an object with the keys {list(rest)!r:.80} has no role")
+        return Entry(_item(rest), RESPONSES if is_item(rest) else None, node, options)
+    if rest.get("type") == "message" and is_response(rest):
+        role, content = _take_role(rest), rest["content"]
+        content = rewrite_parts(content, calls, node.report) if type(content) is list else content
+        return Entry(rest | {"role": role, "content": content}, ANTHROPIC, node, options)
+    _lift_extras(rest)
+    if rest.pop("skipped_choices", False):
+        node.report("skipped every choice of the response but the first")
+    wire, format = _wire(rest, node, calls)
+    if rest:
+        options |= _take_usage(rest)
+        options["metadata"] = {k: v for k, v in rest.items() if v not in (None, "", [], {})}
+    return Entry(wire, format, node, options)
+
+
+def _item(item: Json) -> Json:
+    if item.get("type") == "function_call" and not isinstance(item.get("arguments"), str):
+        return item | {"arguments": result_content(item.get("arguments") or {})}
+    if item.get("type") == "function_call_output":
+        output = item.get("output")
+        output = output if isinstance(output, list) else result_content(output) or ""
+        return item | {"call_id": answered_id(item), "output": output}
+    return item
+
+
+def _wire(rest: Json, node: Node, calls: Calls) -> tuple[Json, str | None]:
+    role, content = _take_role(rest), _take(rest, CONTENT_KEYS, _ABSENT)
+    if role in ("tool", "function"):
+        return _result(role, content, rest, node, calls)
+    asked = _take_calls(rest)
+    if role == "function_call":
+        role, content, asked = "assistant", None, calls_in_text(content)
+    if asked and role != "assistant":
+        raise FormatError(f"a {role} message cannot make tool calls")
+    if isinstance(content, dict):
+        content = content["parts"] if isinstance(content.get("parts"), list) else [content]
+    if isinstance(content, list):
+        content = rewrite_parts(content, calls, node.report)
+    wire: Json = {"role": role} if content is _ABSENT else {"role": role, "content": content}
+    format = _format_of(content)
+    if format == ANTHROPIC:
+        made = {part.get("id") for part in content if part["type"] == "tool_use"}
+        blocks = [call for call in map(calls.block, asked) if call["id"] not in made]
+        return wire | {"content": content + blocks}, format
+    if not asked and (format == RESPONSES or rest.get("type") == "message"):
+        fields = {key: rest.pop(key) for key in ("type", "id", "status", "phase") if key in rest}
+        return wire | fields, RESPONSES
+    wire |= {key: rest.pop(key) for key in list(rest) if key in _CHAT_FIELDS}
+    if asked:
+        wire["tool_calls"] = [calls.chat(call) for call in asked]
+    if content is _ABSENT and wire.keys() <= {"role", "name"}:
+        raise FormatError("the message has no content")
+    is_plain = len(wire) == 2 and isinstance(content, str | list) and role != "developer"
+    return wire, format if is_plain else CHAT
+
+
+def _result(role: str, content: Any, rest: Json, node: Node, calls: Calls) -> tuple[Json, str]:
+    if content is _ABSENT:
+        content = _take(rest, ("output", "result"), None)
+    if isinstance(content, list) and content and all(map(_holds_result, content)):
+        return {"role": "user", "content": rewrite_parts(content, calls, node.report)}, ANTHROPIC
+    block = result_block(rest | {"id": None, "content": content})
+    _take(rest, ("tool_call_id", "tool_call_ids"), None)
+    if block.get("is_error") or _format_of(block["content"]) == ANTHROPIC:
+        return {"role": "user", "content": [block]}, ANTHROPIC
+    wire = {"role": role, "content": result_content(content)}
+    if role == "tool":
+        wire["tool_call_id"] = block["tool_use_id"]
+    return wire | {key: rest.pop(key) for key in list(rest) if key in _CHAT_FIELDS}, CHAT
+
+
+def _holds_result(part: object) -> bool:
+    if not isinstance(part, dict):
+        return False
+    marks = ("functionResponse", "function_response", "toolResult")
+    return part.get("type") in ("tool_result", "tool-result") or any(map(part.get, marks))
+
+
+def _format_of(content: object) -> str | None:
+    """Name the format that these parts are from, if they show it."""
+    if not isinstance(content, list):
+        return None
+    kinds = [part.get("type") for part in content]
+    if any(kind in ("tool_use", "tool_result", "thinking") for kind in kinds):
+        return ANTHROPIC
+    if any(kind in _RESPONSES_PARTS for kind in kinds):
+        return RESPONSES
+    if any(kind in _CHAT_PARTS for kind in kinds):
+        return CHAT
+    return (
+        ANTHROPIC
+        if any(kind in ("image", "document", "redacted_thinking") for kind in kinds)
+        else None
+    )
+
+
+def _take(rest: Json, keys: tuple[str, ...], default: object) -> Any:
+    """Remove and return the first of these fields that holds something, or that is there."""
+    present = [key for key in keys if key in rest]
+    if not present:
+        return default
+    return rest.pop(next((key for key in present if rest[key]), present[0]))
+
+
+def _take_role(rest: Json) -> str:
+    given = _take(rest, ROLE_KEYS, None)
+    role = ROLES.get(keyword(given.get("role") if isinstance(given, dict) else given))
+    if role is None:
+        raise FormatError(f"the role {given!r:.40} is not user, assistant, system or tool")
+    return role
+
+
+def _take_calls(rest: Json) -> list[Any]:
+    found = [
+        _take(rest, keys, None) for keys in (("tool_calls", "toolCalls"), ("invalid_tool_calls",))
+    ]
+    return [
+        call
+        for calls in found
+        for call in ([calls] if isinstance(calls, dict) else as_list(calls or [], "'tool_calls'"))
+    ]
+
+
+def _lift_extras(rest: Json) -> None:
+    """LangChain and LlamaIndex keep the provider's own fields one level down."""
+    extras = rest.get("additional_kwargs")
+    if isinstance(extras, dict):
+        del rest["additional_kwargs"]
+        has_calls = rest.get("tool_calls") or rest.get("invalid_tool_calls")
+        shadowed = ("tool_calls", "function_call") if has_calls else ()
+        rest |= {k: v for k, v in extras.items() if not rest.get(k) and k not in shadowed}
+
+
+def _take_usage(rest: Json) -> Json:
+    for key in ("usage", "usage_metadata", "models_usage"):
+        if rest.get(key):
+            try:
+                usage = Usage.from_provider(rest[key])
+            except InvalidValueError:
+                continue
+            del rest[key]
+            return {"usage": usage}
+    return {}
+
+
+def _take_time(rest: Json, node: Node) -> Json:
+    given = _take(rest, _TIMES, None)
+    if given in (None, ""):
+        return {}
+    try:
+        return {"timestamp": _moment(given)}
+    except (ArithmeticError, OSError, TypeError, ValueError):
+        node.report(f"the time {given!r:.40} is not ISO 8601 or Unix time; the import's is used")
+        return {}
+
+
+def _moment(given: Any) -> datetime:
+    if isinstance(given, str) and not (len(given) > 8 and given.replace(".", "", 1).isdigit()):
+        moment = datetime.fromisoformat(given.strip().upper())
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+    seconds = float(given)
+    return datetime.fromtimestamp(seconds / 1000 if seconds > _MILLISECONDS_FROM else seconds, UTC)
