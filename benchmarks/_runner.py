@@ -17,7 +17,7 @@ from benchmarks._measure import now
 from benchmarks._targets import summarise
 
 ROOT = Path(__file__).parent.parent
-TIMEOUT = 240
+_TIMEOUTS = {"tiny": 60, "full": 180}
 _ORDER = (
     "modes scaling dispatch delivery appends opening disk idle startup stall reply following "
     "postgres redis"
@@ -40,12 +40,13 @@ def names() -> list[str]:
 
 def run(name: str, tiny: bool, parent: str) -> dict[str, Any]:
     """Return a benchmark's figures and targets, or its ``error``."""
-    start = now()
+    start, size = now(), "tiny" if tiny else "full"
     with tempfile.TemporaryDirectory(prefix="statebus-bench-", dir=parent) as folder:
         os.chmod(folder, 0o711)  # Under root, the servers run as another user.
         answer, log = Path(folder, "answer.json"), Path(folder, "log")
-        command = [sys.executable, "-m", __name__, name, "tiny" if tiny else "full", str(answer)]
-        failure = _supervise(command, os.environ | _NO_TELEMETRY | {"TMPDIR": folder}, log)
+        command = [sys.executable, "-m", __name__, name, size, str(answer)]
+        env = os.environ | _NO_TELEMETRY | {"TMPDIR": folder}
+        failure = _supervise(command, env, log, _TIMEOUTS[size])
         if failure:
             error = f"{failure}\n{log.read_text(errors='replace')[-4000:]}"
             result = {"figures": [], "targets": [], "error": error}
@@ -54,15 +55,15 @@ def run(name: str, tiny: bool, parent: str) -> dict[str, Any]:
     return result | {"seconds": now() - start}
 
 
-def _supervise(command: list[str], env: dict[str, str], log: Path) -> str | None:
+def _supervise(command: list[str], env: dict[str, str], log: Path, timeout: int) -> str | None:
     with log.open("wb") as out:
         child = subprocess.Popen(
             command, cwd=ROOT, env=env, stdout=out, stderr=out, start_new_session=True
         )
     try:
-        code = child.wait(TIMEOUT)
+        code = child.wait(timeout)
     except subprocess.TimeoutExpired:
-        return f"It took more than {TIMEOUT} seconds."
+        return f"It took more than {timeout} seconds."
     finally:
         # The group holds whatever servers and followers the benchmark left behind.
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -1,0 +1,120 @@
+"""The longest stall of the event loop while 1,000 sessions stream and a long one opens.
+
+Nothing is frozen or tuned here: the collector's pauses count, as they would in an app.
+"""
+
+import asyncio
+import gc
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from benchmarks._measure import (
+    Row,
+    conversation,
+    database,
+    expect,
+    fill,
+    now,
+    row,
+    sleep_until,
+    texts,
+)
+from benchmarks._targets import Target
+from statebus import StateBus
+
+_WORKS = {rate: f"1,000 sessions stream {rate} pieces a second each" for rate in (2, 30)}
+_STALL = "longest stall of the loop"
+_FIGURES = [
+    (_STALL, "ms"),
+    ("longest garbage collection", "ms"),
+    ("opening 10,000 messages meanwhile", "ms"),
+    ("pieces taken", "pieces/s"),
+]
+TARGETS = [Target(f"Longest stall, {work}", (work, _STALL), must=20) for work in _WORKS.values()]
+_TICK = 0.001
+
+
+class _Watch:
+    """Notes how late a 1 ms timer runs at worst, and the longest pause of the collector."""
+
+    stall = collection = 0.0
+
+    def __enter__(self) -> Self:
+        gc.callbacks.append(self._collecting)
+        self._due = now()
+        self._tick()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stall = max(self.stall, now() - self._due)
+        self._timer.cancel()
+        gc.callbacks.remove(self._collecting)
+
+    def _tick(self) -> None:
+        self.stall = max(self.stall, now() - self._due)
+        self._due = now() + _TICK
+        self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
+
+    def _collecting(self, phase: str, info: object) -> None:
+        if phase == "start":
+            self._began = now()
+        else:
+            self.collection = max(self.collection, now() - self._began)
+
+
+def run(tiny: bool) -> list[Row]:
+    sessions, history, seconds, rounds = (10, 50, 0.1, 1) if tiny else (1000, 10_000, 2.0, 3)
+    found = []
+    with database() as template:
+        asyncio.run(_prepare(template, history))
+        for rate, work in _WORKS.items():
+            samples = []
+            for _ in range(rounds):
+                with database() as path:
+                    shutil.copy(template, path)
+                    gc.collect()
+                    samples.append(asyncio.run(_sample(path, sessions, rate, seconds, history)))
+            for (subject, unit), values in zip(_FIGURES, zip(*samples, strict=True), strict=True):
+                found.append(row(work, subject, unit, values))
+    return found
+
+
+async def _prepare(path: Path, history: int) -> None:
+    async with StateBus(path) as bus:
+        await bus.session("long").update(partial(fill, messages=conversation(texts(history))))
+
+
+async def _sample(path: Path, sessions: int, rate: int, seconds: float, history: int) -> tuple:
+    """Measure from when every reply is under way, and until before the first one ends."""
+    ready, stop, pieces = asyncio.Barrier(sessions + 1), False, 0
+
+    async def stream(n: int) -> None:
+        nonlocal pieces
+        async with bus.session(f"session-{n}").turn() as turn, turn.reply() as reply:
+            await reply.text("word ")
+            await ready.wait()
+            due = now() + n / sessions / rate
+            while not stop:
+                await sleep_until(due)
+                await reply.text("word ")
+                pieces += 1
+                due = max(due + 1 / rate, now())
+
+    async with StateBus(path) as bus, asyncio.TaskGroup() as group:
+        for n in range(sessions):
+            group.create_task(stream(n))
+        await ready.wait()
+        await asyncio.sleep(seconds / 4)
+        with _Watch() as watch:
+            start, before = now(), pieces
+            await asyncio.sleep(seconds / 4)
+            opening = now()
+            state = await bus.session("long").snapshot()
+            opened = now() - opening
+            await sleep_until(start + seconds)
+        taken = (pieces - before) / (now() - start)
+        stop = True
+    expect("messages in the long session", len(state.messages), history)
+    return watch.stall * 1e3, watch.collection * 1e3, opened * 1e3, taken
