@@ -88,7 +88,7 @@ async def test_one_conflict_in_a_shared_commit_fails_no_other_session(bus, elsew
 @pytest.mark.embedded
 async def test_a_slow_read_does_not_put_an_old_state_back(target):
     store = Tapped(target)
-    async with StateBus(target) as other, StateBus(store) as bus:
+    async with StateBus(Tapped(target)) as other, StateBus(store) as bus:
         session = bus.session("s")
         await session.update(increment)
         await other.session("s").update(increment)
