@@ -1,13 +1,12 @@
 """The routes."""
 
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import anyio.lowlevel
-import attrs
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -16,6 +15,7 @@ from starlette.routing import Route
 
 from statebus import Message, Session, SessionInfo, StateBus
 from statebus.errors import InvalidValueError, MisuseError, NotFoundError, StateBusError
+from statebus.web._agui import run_agent
 from statebus.web._events import event_stream
 from statebus.web._http import (
     Action,
@@ -31,12 +31,10 @@ from statebus.web._http import (
     resolved,
 )
 from statebus.web._inbox import IfBusy, Inbox, OnMessage
+from statebus.web._settings import ListWhere, Settings
 from statebus.web._show import Json, Show, shown_values
 from statebus.web._sse import HEARTBEAT, SEND_TIMEOUT
 from statebus.web._view import PAGE, view
-
-Where = Mapping[str, Any] | None
-ListWhere = Callable[[Request], Where | Awaitable[Where]]
 
 _MAX_PAGE = 1000
 _POSTS: dict[str, Action] = {
@@ -67,7 +65,7 @@ def create_app(
     outlives the request; ``if_busy`` is that turn's. ``list_where(request)`` gives the metadata
     that listed sessions must have. ``origins`` are the other sites whose pages may post.
     """
-    routes = _Routes(
+    app = Settings(
         bus,
         Gate(authorize, origins, max_body),
         Inbox(bus, on_message, if_busy),
@@ -76,17 +74,18 @@ def create_app(
         check_positive(heartbeat, "heartbeat"),
         check_positive(send_timeout, "send_timeout"),
     )
-    session = Route("/sessions/{rest:path}", routes.session, methods=["GET", "POST"])
+    session = Route("/sessions/{rest:path}", partial(_session, app), methods=["GET", "POST"])
     session.path_regex = re.compile(session.path_regex.pattern, re.DOTALL)  # Ids can span lines.
     return Starlette(
         routes=[
-            Route("/sessions", routes.sessions),
+            Route("/sessions", partial(_sessions, app)),
             session,
+            Route("/ag-ui", partial(run_agent, app), methods=["POST"]),
             _file("client.js", "text/javascript"),
             _file("client.d.ts", "text/plain"),
         ],
         exception_handlers={HTTPException: _refuse, StateBusError: _refuse},
-        lifespan=routes.lifespan,
+        lifespan=partial(_lifespan, app),
     )
 
 
@@ -121,96 +120,93 @@ def _limit(request: Request) -> int:
     return PAGE if limit is None else min(limit, _MAX_PAGE)
 
 
-@attrs.frozen
-class _Routes:
-    bus: StateBus
-    gate: Gate
-    inbox: Inbox
-    show: Show
-    list_where: ListWhere | None
-    heartbeat: float
-    send_timeout: float
+@asynccontextmanager
+async def _lifespan(app: Settings, starlette: Starlette) -> AsyncIterator[None]:
+    """Only an app that runs alone has a lifespan. It opens the bus if nobody else has."""
+    async with AsyncExitStack() as stack:
+        try:
+            app.bus.stats()
+        except MisuseError:
+            await stack.enter_async_context(app.bus)
+        yield
 
-    @asynccontextmanager
-    async def lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        """Only an app that runs alone has a lifespan. It opens the bus if nobody else has."""
-        async with AsyncExitStack() as stack:
-            try:
-                self.bus.stats()
-            except MisuseError:
-                await stack.enter_async_context(self.bus)
-            yield
 
-    async def sessions(self, request: Request) -> Response:
-        await self.gate.require(request, None, "list")
-        if not (limit := _limit(request)):
-            raise InvalidValueError("limit: expected 1 or more", "limit")
-        where = await resolved(self.list_where(request)) if self.list_where else None
-        after = request.query_params.get("after") or None
-        found: list[SessionInfo] = []
-        position = None
-        async for info in self.bus.sessions(max(limit + 1, PAGE), after=after, where=where):
-            await anyio.lowlevel.checkpoint()
-            if await self.gate.allows(request, info.id, "read"):
-                if len(found) == limit:
-                    position = found[-1].position  # A refused session's would give it away.
-                    break
-                found.append(info)
-        return json_response({"sessions": [self._listed(i) for i in found], "next": position})
+async def _sessions(app: Settings, request: Request) -> Response:
+    await app.gate.require(request, None, "list")
+    if not (limit := _limit(request)):
+        raise InvalidValueError("limit: expected 1 or more", "limit")
+    where = await resolved(app.list_where(request)) if app.list_where else None
+    after = request.query_params.get("after") or None
+    found: list[SessionInfo] = []
+    position = None
+    async for info in app.bus.sessions(max(limit + 1, PAGE), after=after, where=where):
+        await anyio.lowlevel.checkpoint()
+        if await app.gate.allows(request, info.id, "read"):
+            if len(found) == limit:
+                position = found[-1].position  # A refused session's would give it away.
+                break
+            found.append(info)
+    return json_response({"sessions": [_listed(app, i) for i in found], "next": position})
 
-    def _listed(self, info: SessionInfo) -> Json:
-        return {
-            "id": info.id,
-            "seq": info.seq,
-            "cursor": info.cursor,
-            "created_at": info.created_at.isoformat(),
-            "updated_at": info.updated_at.isoformat(),
-            "metadata": shown_values(info.metadata, self.show.metadata),
-        }
 
-    async def session(self, request: Request) -> Response:
-        session_id, verb = _address(request)
-        method = "POST" if verb in _POSTS else "GET"
-        if request.method != method:
-            raise HTTPException(405, f"use {method} here", {"allow": method})
-        session = self.bus.session(session_id)
-        if method == "POST":
-            request, body = await self.gate.read_post(request)
-            await self.gate.require(request, session_id, _POSTS[verb])
-            return await self._post(request, session, verb, body)
-        await self.gate.require(request, session_id, "read")
-        if not verb:
-            return await self._state(request, session)
-        return event_stream(
-            request,
-            self.bus,
-            session_id,
-            show=self.show,
-            heartbeat=self.heartbeat,
-            send_timeout=self.send_timeout,
-        )
+def _listed(app: Settings, info: SessionInfo) -> Json:
+    return {
+        "id": info.id,
+        "seq": info.seq,
+        "cursor": info.cursor,
+        "created_at": info.created_at.isoformat(),
+        "updated_at": info.updated_at.isoformat(),
+        "metadata": shown_values(info.metadata, app.show.metadata),
+    }
 
-    async def _state(self, request: Request, session: Session) -> Response:
-        before, limit = number(request, "before"), _limit(request)
-        state = await session.snapshot(number(request, "seq"))
-        if not state.seq and await session.info() is None:
-            raise NotFoundError(f"there is no session {session.id!r}")
-        return json_response(view(state, self.show, before, limit))
 
-    async def _post(self, request: Request, session: Session, verb: str, body: Json) -> Response:
-        if verb == "messages":
-            text = required(body, "text", str)
-            if not text.strip():
-                raise InvalidValueError("text: the message is empty", "text")
-            message = Message.user(text, id=optional(body, "id", str))
-            _, is_new = await self.inbox.deliver(session, message, request)
-            return json_response({"id": message.id}, 202 if is_new else 200)
-        if verb == "cancel":
-            cancelled = await session.cancel(optional(body, "turn_id", str))
-            return json_response({"cancelled": cancelled})
-        key, remember = required(body, "key", str), bool(optional(body, "remember", bool))
-        if verb == "approve":
-            await session.approve(key, remember=remember)
-        else:
-            await session.deny(key, optional(body, "reason", str), remember=remember)
-        return json_response({"key": key})
+async def _session(app: Settings, request: Request) -> Response:
+    session_id, verb = _address(request)
+    method = "POST" if verb in _POSTS else "GET"
+    if request.method != method:
+        raise HTTPException(405, f"use {method} here", {"allow": method})
+    session = app.bus.session(session_id)
+    if method == "POST":
+        request, body = await app.gate.read_post(request)
+        await app.gate.require(request, session_id, _POSTS[verb])
+        return await _post(app, request, session, verb, body)
+    await app.gate.require(request, session_id, "read")
+    if not verb:
+        return await _state(app, request, session)
+    return event_stream(
+        request,
+        app.bus,
+        session_id,
+        show=app.show,
+        heartbeat=app.heartbeat,
+        send_timeout=app.send_timeout,
+    )
+
+
+async def _state(app: Settings, request: Request, session: Session) -> Response:
+    before, limit = number(request, "before"), _limit(request)
+    state = await session.snapshot(number(request, "seq"))
+    if not state.seq and await session.info() is None:
+        raise NotFoundError(f"there is no session {session.id!r}")
+    return json_response(view(state, app.show, before, limit))
+
+
+async def _post(
+    app: Settings, request: Request, session: Session, verb: str, body: Json
+) -> Response:
+    if verb == "messages":
+        text = required(body, "text", str)
+        if not text.strip():
+            raise InvalidValueError("text: the message is empty", "text")
+        message = Message.user(text, id=optional(body, "id", str))
+        _, is_new = await app.inbox.deliver(session, [message], request)
+        return json_response({"id": message.id}, 202 if is_new else 200)
+    if verb == "cancel":
+        cancelled = await session.cancel(optional(body, "turn_id", str))
+        return json_response({"cancelled": cancelled})
+    key, remember = required(body, "key", str), bool(optional(body, "remember", bool))
+    if verb == "approve":
+        await session.approve(key, remember=remember)
+    else:
+        await session.deny(key, optional(body, "reason", str), remember=remember)
+    return json_response({"key": key})

@@ -20,13 +20,11 @@ from statebus.errors import SessionDeleted, StoreError
 from statebus.events import Event
 from statebus.web._http import check_positive, check_show
 from statebus.web._show import Show, shown_event
-from statebus.web._sse import HEARTBEAT, SEND_TIMEOUT, Stream, Write, frame, logger
+from statebus.web._sse import CHUNK, HEARTBEAT, SEND_TIMEOUT, Stream, Write, frame, logger
 from statebus.web._view import patch, view
 
 _KEEP_FRAMES = 1024
 _KEEP_BYTES = 2**20
-#: About how much goes into one write, which is what a stalled client can make the server hold.
-_CHUNK = 2**16
 _REPLAY_PAGE = 128
 _RETRY = b"retry: 1000\n"
 _POSITION = re.compile(r"(?:.*\.)?([0-9]{1,18})")
@@ -126,7 +124,7 @@ class Channel:
         if self._chunk[0] != seq or self._chunk[1] != self.seq:
             start = end = seq - self.base
             size = 0
-            while end < len(self.frames) and size < _CHUNK:
+            while end < len(self.frames) and size < CHUNK:
                 size += len(self.frames[end])
                 end += 1
             self._chunk = seq, self.seq, self.base + end, b"".join(self.frames[start:end])
@@ -194,7 +192,7 @@ async def _replay(channel: Channel, seq: int, write: Write) -> int:
         for event in events:
             state, data = _step(state, event, channel.show)
             chunk += data
-            if len(chunk) >= _CHUNK or event is events[-1]:
+            if len(chunk) >= CHUNK or event is events[-1]:
                 await write(bytes(chunk))
                 chunk.clear()
         await anyio.lowlevel.checkpoint()

@@ -4,14 +4,14 @@ The message's id is also its turn's. The log refuses a turn id that it has seen,
 is repeated, even to another worker, runs nothing twice.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal
 
 import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from statebus import ImmutableState, Message, Session, StateBus, Turn
+from statebus import AppState, ImmutableState, Message, Session, StateBus, Turn
 from statebus.errors import (
     DuplicateMessageError,
     DuplicateTurnError,
@@ -49,14 +49,18 @@ class Inbox:
         self._if_busy = if_busy
 
     async def deliver(
-        self, session: Session, message: Message, request: Request
+        self, session: Session, messages: Sequence[Message], request: Request
     ) -> tuple[ImmutableState, bool]:
-        """Return a state that holds the message, and whether this call is what stored it."""
+        """Store messages and have the last one answered.
+
+        Returns a state that holds them, and whether this call is what stored them.
+        """
+        message = messages[-1]
         if self._on_message is None:
             raise HTTPException(404, "this app takes no messages; give create_app() on_message=")
         state = await session.snapshot()
         if not has_message(state, message.id):
-            delivery = _Delivery(session.turn(self._if_busy, message.id), message)
+            delivery = _Delivery(session.turn(self._if_busy, message.id), messages)
             self._bus.spawn(delivery.run, self._on_message, request)
             try:
                 return await delivery.stored(), True
@@ -69,9 +73,9 @@ class Inbox:
 
 
 class _Delivery:
-    def __init__(self, turn: Turn, message: Message) -> None:
+    def __init__(self, turn: Turn, messages: Sequence[Message]) -> None:
         self._turn = turn
-        self._message = message
+        self._messages = messages
         self._settled = anyio.Event()
         self._state: ImmutableState | None = None
         self._error: Exception = HTTPException(503, "the turn was stopped before it began")
@@ -85,16 +89,20 @@ class _Delivery:
     async def run(self, on_message: OnMessage, request: Request) -> None:
         try:
             async with until_shutdown(), self._turn as turn:
-                await turn.add_message(self._message)
-                self._state = await turn.snapshot()
+                self._state = await turn.update(self._add)
                 self._settled.set()
-                await on_message(turn, self._message, request)
+                await on_message(turn, self._messages[-1], request)
         except StateBusError as error:
             if self._settled.is_set():
                 raise
             self._error = error
         finally:
             self._settled.set()
+
+    def _add(self, state: AppState) -> ImmutableState:
+        for message in self._messages:
+            state.add_message(message)
+        return state.snapshot()
 
 
 async def _stored_by_twin(session: Session, message_id: str) -> ImmutableState:

@@ -71,9 +71,10 @@ async def _keep_watch(groups: dict[TaskGroup, None]) -> None:
 def _transport(scope: Scope, receive: Receive) -> Any:
     if transport := getattr(getattr(receive, "__self__", None), "transport", None):
         return transport
-    # Middleware has wrapped `receive`, but the list of headers is still the connection's own.
+    # Middleware has wrapped `receive`, so look among the server's connections.
     for connection in getattr(getattr(_server(), "server_state", None), "connections", ()):
-        if getattr(connection, "headers", None) is scope["headers"]:
+        same_peer = scope.get("client") and scope["client"] == getattr(connection, "client", None)
+        if same_peer or getattr(connection, "scope", None) is scope:
             return connection.transport
     return None
 

@@ -108,7 +108,7 @@ def shown_block(block: Block, show: Show) -> Json:
         return {"type": block.type, **text}
     data = block.to_dict()
     if block.extra:
-        known = {"type", *attrs.fields_dict(type(block))} - {"extra"}
+        known = {"type", *_fields(type(block))} - {"extra"}
         data = {key: value for key, value in data.items() if key in known}
     if isinstance(block, ToolResultBlock) and not isinstance(block.content, str):
         data["content"] = [shown_block(part, show) for part in block.content]
@@ -117,8 +117,11 @@ def shown_block(block: Block, show: Show) -> Json:
 
 def in_full(value: Task | Usage) -> Json:
     """Unlike ``to_dict()``, this leaves out no default."""
-    fields = attrs.asdict(value).items()
-    return {name: list(item) if isinstance(item, tuple) else item for name, item in fields}
+    return {name: to_json_data(getattr(value, name)) for name in _fields(type(value))}
+
+
+def _fields(cls: type) -> Iterable[str]:
+    return attrs.fields_dict(cls)
 
 
 #: Events whose fields are public, once their messages and blocks have been through this module.

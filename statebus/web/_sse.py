@@ -4,6 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 import anyio
+import anyio.lowlevel
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -14,6 +15,7 @@ from statebus.web._server import hang_up_if_stuck, until_shutdown
 
 HEARTBEAT = 15.0
 SEND_TIMEOUT = 30.0
+CHUNK = 2**16
 _GOODBYE = 0.25
 #: JSON allows these in a string, but clients that use Python's `splitlines` end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -33,55 +35,78 @@ class Stream(Response):
     """Sends what ``produce(write)`` writes, until it returns, the client goes or the server stops.
 
     The status is sent with the first write, so a failure before that is an ordinary error response.
+    ``if_cut_off`` is sent last if ``produce`` did not get to its end.
     """
 
     media_type = "text/event-stream"
 
     def __init__(
-        self, produce: Callable[[Write], Awaitable[None]], heartbeat: float, send_timeout: float
+        self,
+        produce: Callable[[Write], Awaitable[None]],
+        heartbeat: float,
+        send_timeout: float,
+        if_cut_off: bytes = b"",
     ) -> None:
         self.status_code = 200
         self.background = None
         self.init_headers(PRIVATE | {"cache-control": "no-store, no-transform"})
         self.headers["x-accel-buffering"] = "no"
         self._produce = produce
+        self._if_cut_off = if_cut_off
         self._heartbeat = heartbeat
         self._send_timeout = send_timeout
-        self._started = self._writing = self._gone = False
+        self._started = self._writing = self._over = False
         self._writes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        failure: Exception | None = None
+        failure: StateBusError | None = None
         try:
             async with until_shutdown() as group:
                 group.start_soon(self._mind, receive, group.cancel_scope)
-                await self._produce(self._write)
-        except StateBusError as error:
-            failure = error
+                failure = await self._run()
         except OSError:  # How servers that follow ASGI 2.4 say that the client has gone.
-            self._gone = True
-        if not self._started and not self._gone:
+            self._over = True
+        if not self._over and not self._started:
             await error_response(failure)(scope, receive, send)
-            return
-        if failure is not None and not isinstance(failure, SessionDeleted | NotFoundError):
-            logger.warning("an event stream ended early: %s", failure)
-        if not self._gone:
+        elif not self._over:
             with anyio.move_on_after(_GOODBYE):
-                await send({"type": "http.response.body", "body": b"", "more_body": False})
+                await self._end(b"" if self._writing else self._if_cut_off)
             await hang_up_if_stuck(scope, receive)
         if self.background is not None:
             await self.background()
 
+    async def _run(self) -> StateBusError | None:
+        """Return the failure that kept the stream from starting, if any."""
+        try:
+            await self._produce(self._write)
+        except StateBusError as error:
+            if not self._started:
+                return error
+            if not isinstance(error, SessionDeleted | NotFoundError):
+                logger.warning("an event stream ended early: %s", error)
+            await self._end(self._if_cut_off)
+        else:
+            await self._end(b"")
+        return None
+
     async def _write(self, data: bytes) -> None:
         self._writing = True
-        self._writes += 1
         if not self._started:
             self._started = True
             start = {"status": self.status_code, "headers": self.raw_headers}
             await self._send({"type": "http.response.start", **start})
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        # In pieces, so that a slow client is seen to progress and a stalled one holds little.
+        for at in range(0, len(data), CHUNK):
+            self._writes += 1
+            body = data[at : at + CHUNK]
+            await self._send({"type": "http.response.body", "body": body, "more_body": True})
         self._writing = False
+
+    async def _end(self, data: bytes) -> None:
+        self._writing = True
+        await self._send({"type": "http.response.body", "body": data, "more_body": False})
+        self._over = True
 
     async def _mind(self, receive: Receive, scope: anyio.CancelScope) -> None:
         """Keep the time here, because a timer around each write would cost more than the write."""
@@ -91,10 +116,10 @@ class Stream(Response):
             with anyio.move_on_after(pause):
                 while (await receive())["type"] != "http.disconnect":
                     await anyio.lowlevel.checkpoint()
-                self._gone = True
+                self._over = True
             quiet = quiet + pause if seen == self._writes else 0.0
             seen = self._writes
-            if self._gone or (self._writing and quiet >= self._send_timeout):
+            if self._over or (self._writing and quiet >= self._send_timeout):
                 break
             due = quiet + pause >= self._heartbeat
             if due and self._started and not self._writing and not await self._beat():

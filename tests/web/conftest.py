@@ -1,9 +1,12 @@
+import contextlib
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests.web.support import CHROMIUM_FLAGS
+from statebus import StateBus
+from statebus.web import create_app
+from tests.web.support import CHROMIUM_FLAGS, anyone, http, serving
 
 
 @pytest.fixture
@@ -36,3 +39,33 @@ def node():
     if path is None or not Path(__file__).with_name("node_modules").is_dir():
         pytest.skip("needs node, and `npm install --no-package-lock --prefix tests/web`")
     return path
+
+
+@pytest.fixture
+def anyio_backend(setup):
+    """uvicorn and Playwright run on asyncio alone."""
+    return "asyncio"
+
+
+@pytest.fixture
+async def open_bus():
+    """``await open_bus(store)`` gives a bus. A failure of its spawned work fails the test."""
+    failures = []
+    async with contextlib.AsyncExitStack() as stack:
+        yield lambda store=None: stack.enter_async_context(
+            StateBus(store, on_error=lambda error, event: failures.append(error))
+        )
+    assert not failures
+
+
+@pytest.fixture
+async def serve(open_bus):
+    """``await serve(bus, **options)`` runs `create_app` under uvicorn, and gives a client of it."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(bus, authorize=anyone, **options):
+            app = create_app(bus, authorize=authorize, **options)
+            url = await stack.enter_async_context(serving(app))
+            return await stack.enter_async_context(http(url))
+
+        yield start

@@ -144,3 +144,23 @@ async def events(client, path="/sessions/s/events", method="GET", **options):
         stream = Events(response)
         async with contextlib.aclosing(stream._lines):
             yield stream
+
+
+async def stalled(url, path):
+    """Return a socket that has asked for a stream, seen it begin, and reads no more."""
+    peer = socket.socket()
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    peer.connect(("127.0.0.1", httpx.URL(url).port))
+    peer.sendall(f"GET {path} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode())
+    await anyio.wait_readable(peer)
+    assert peer.recv(12) == b"HTTP/1.1 200"
+    return peer
+
+
+async def run_node(node, script, *args):
+    """Run a script of this folder, which must print JSON and no warning."""
+    command = [node, str(ROOT / "tests" / "web" / script), *map(str, args)]
+    with anyio.fail_after(120):
+        done = await anyio.run_process(command, check=False)
+    assert (done.returncode, done.stderr.decode()) == (0, "")
+    return json.loads(done.stdout)
