@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -94,4 +95,6 @@ def _plot(results: dict[str, Any], folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    # End as on Ctrl-C, so that a running benchmark and its servers end too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(main())
