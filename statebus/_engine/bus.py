@@ -1,6 +1,5 @@
 """The bus: opens a store, hands out sessions, and delivers what it commits."""
 
-import inspect
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, TypeVarTuple, overload
@@ -8,12 +7,12 @@ from typing import Any, Self, TypeVar, TypeVarTuple, overload
 import anyio
 
 from statebus._engine.causes import CAUSE
-from statebus._engine.closing import close, wind_down
+from statebus._engine.closing import close, stop_plugin, wind_down
 from statebus._engine.core import Core
 from statebus._engine.listing import SessionPages
 from statebus._engine.mailbox import Mailbox
 from statebus._engine.options import Options
-from statebus._engine.plugin import Plugin, handlers_of, load_plugin
+from statebus._engine.plugin import Plugin, call_hook, handlers_of, load_plugin
 from statebus._engine.session import Session
 from statebus._engine.spawning import Spawned
 from statebus._engine.stats import Stats, SubscriberStats
@@ -78,7 +77,7 @@ class StateBus:
         self._store = store_for(store)
         self._subscribers = Subscribers(on_error)
         self._mailboxes: list[Mailbox] = []
-        self._started: list[Plugin] = []
+        self._started: list[tuple[Plugin, list[Subscription]]] = []
         self._opened: Core | None = None
         self.plugins = tuple(load_plugin(plugin) for plugin in listed(plugins, "plugins"))
 
@@ -227,7 +226,8 @@ class StateBus:
             try:
                 with anyio.CancelScope(shield=True):
                     await wind_down(core, self._spawned, self._mailboxes)
-                    await self._stop_plugins()
+                    for plugin, subscriptions in reversed(self._started):
+                        await stop_plugin(core, plugin, subscriptions)
             finally:
                 with anyio.CancelScope(shield=True):
                     await close(core, self._mailboxes)
@@ -236,17 +236,12 @@ class StateBus:
 
     async def _start(self, plugin: Plugin) -> None:
         plugin.bus = self
-        await _call_hook(plugin.start)
-        self._started.append(plugin)
-        for handler, (types, concurrency) in handlers_of(plugin):
+        await call_hook(plugin.start)
+        subscriptions = [
             self.subscribe(handler, *types, concurrency=concurrency)
-
-    async def _stop_plugins(self) -> None:
-        for plugin in reversed(self._started):
-            try:
-                await _call_hook(plugin.stop)
-            except Exception as error:
-                self._subscribers.report(error, None, plugin.stop)
+            for handler, (types, concurrency) in handlers_of(plugin)
+        ]
+        self._started.append((plugin, subscriptions))
 
     async def _sweep(self) -> None:
         core, ttl = self._core, self._options.ttl
@@ -262,8 +257,3 @@ class StateBus:
 
     def __repr__(self) -> str:
         return f"<StateBus on {self._store!r}>"
-
-
-async def _call_hook(hook: Callable[[], object]) -> None:
-    if inspect.isawaitable(result := hook()):
-        await result

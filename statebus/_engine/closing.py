@@ -6,8 +6,9 @@ import anyio
 
 from statebus._engine.core import Core
 from statebus._engine.mailbox import Mailbox
+from statebus._engine.plugin import Plugin, call_hook
 from statebus._engine.spawning import Spawned
-from statebus._state.subscribers import name_of
+from statebus._state.subscribers import Subscription, name_of
 from statebus.errors import SubscriberTimeoutError
 
 #: Seconds for cancelled work to store what it has, and for subscribers to hear of that.
@@ -39,6 +40,21 @@ async def wind_down(core: Core, spawned: Spawned, mailboxes: Sequence[Mailbox]) 
         await core.outstanding.wait()
 
 
+async def stop_plugin(core: Core, plugin: Plugin, subscriptions: Sequence[Subscription]) -> None:
+    """Let a plugin hear what those that stopped before it wrote, and then nothing more."""
+    with anyio.move_on_after(_LAST_CALL):
+        await core.outstanding.wait()
+    for subscription in subscriptions:
+        subscription.close()
+    try:
+        with anyio.move_on_after(core.options.close_timeout):
+            await call_hook(plugin.stop)
+            return
+        raise SubscriberTimeoutError(f"{name_of(plugin.stop)} missed the closing deadline")
+    except Exception as error:
+        core.subscribers.report(error, None, plugin.stop)
+
+
 async def close(core: Core, mailboxes: Sequence[Mailbox]) -> None:
     """Finish the commits that have begun, end every task and close the store."""
     try:
@@ -52,9 +68,11 @@ async def close(core: Core, mailboxes: Sequence[Mailbox]) -> None:
         core.open = False
         for mailbox in mailboxes:
             mailbox.close()
-        await core.tasks.stop(_LAST_CALL)
-        core.lives.sweep(idle=0)
-        await core.store.close()
+        try:
+            await core.tasks.stop(_LAST_CALL)
+        finally:
+            core.lives.sweep(idle=0)
+            await core.store.close()
 
 
 def _end_waits(core: Core) -> None:

@@ -9,10 +9,10 @@ import anyio
 from statebus._engine.causes import Cause
 from statebus._engine.live import Live
 from statebus._engine.tasks import Bell
-from statebus._state.buckets import Root
 from statebus._state.state import AppState
 from statebus.errors import CommitUnknownError, StateBusError, StoreError, StoreUnavailableError
 from statebus.stores import Append, Store
+from statebus.stores._latch import Latch, latch_maker
 
 MAX_APPENDS = 1000
 MAX_BYTES = 16 * 2**20
@@ -23,17 +23,16 @@ PATIENCE = 5.0
 class Commit:
     """One session's append on its way to the store. ``abandoned`` says that its writer has left."""
 
-    __slots__ = ("abandoned", "append", "base", "cause", "done", "draft", "error", "live", "stored")
+    __slots__ = ("abandoned", "append", "cause", "done", "draft", "error", "live", "stored")
 
     def __init__(
-        self, live: Live, base: Root, draft: AppState, append: Append, cause: Cause | None
+        self, live: Live, draft: AppState, append: Append, cause: Cause | None, done: Latch
     ) -> None:
         self.live = live
-        self.base = base
         self.draft = draft
         self.append = append
         self.cause = cause
-        self.done = anyio.Event()
+        self.done = done
         self.abandoned = self.stored = False
         self.error: StateBusError | None = None
 
@@ -42,7 +41,8 @@ class Committer:
     def __init__(self, store: Store, finish: Callable[[Commit], None]) -> None:
         self._store = store
         self._finish = finish
-        self._work = Bell()
+        self.latch = latch_maker()
+        self._work = self.latch()
         self._rest = Bell()
         self._batch: list[Commit] = []
         self.queue: deque[Commit] = deque()
@@ -50,7 +50,7 @@ class Committer:
 
     def submit(self, commit: Commit) -> None:
         self.queue.append(commit)
-        self._work.ring()
+        self._work.set()
 
     async def idle(self) -> None:
         while self.queue or self._batch:
@@ -61,7 +61,8 @@ class Committer:
             while True:
                 while not self.queue:
                     self._rest.ring()
-                    await self._work.next().wait()
+                    self._work = self.latch()
+                    await self._work.wait()
                 self._take()
                 await self._store_batch()
                 self._finish_batch()

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import anyio
 
 from statebus._engine.causes import CAUSE, Cause, Outstanding
+from statebus._engine.checkpointer import Checkpointer
 from statebus._engine.committer import Commit, Committer
 from statebus._engine.listing import stored_metadata
 from statebus._engine.live import Live, Lives
@@ -25,19 +26,19 @@ from statebus._engine.tails import Tails
 from statebus._engine.tasks import Tasks, outlast, patiently
 from statebus._engine.transaction import conflict, refuse_deadlock, waiting_for
 from statebus._model.records import encode
+from statebus._model.values import new_id
 from statebus._state.buckets import Root
-from statebus._state.sieve import chaff, grain
 from statebus._state.state import AppState, draft_of, refuse_async_change
 from statebus._state.subscribers import Cascade, Subscribers, logger
 from statebus.errors import MisuseError
 from statebus.stores import Append, Head, MemoryStore, Store
+from statebus.stores._common import on_asyncio
 
 T = TypeVar("T")
 
 #: How long a cancelled writer waits for its commit, so that what it reads next is settled.
 _COMMIT_GRACE = 0.5
 _WRITES_BETWEEN_YIELDS = 64
-_CHECKPOINT_CHAFF = 1000
 
 
 class Core:
@@ -51,6 +52,7 @@ class Core:
         self.tasks = tasks
         self.log = Log(store)
         self.tails = Tails(self.log, tasks)
+        self._checkpointer = Checkpointer(self.log, tasks)
         self.outstanding = Outstanding()
         self.committer = Committer(store, self._finish)
         self.events = 0
@@ -152,7 +154,7 @@ class Core:
     def draft(self, base: Root) -> AppState:
         draft = draft_of(base, self.options.count_tokens)
         if not base.seq:
-            draft._root.log_id = os.urandom(8).hex()
+            draft._root.log_id = new_id()[:16]
         return draft
 
     def commit_in_memory(
@@ -178,7 +180,7 @@ class Core:
             return self.commit_in_memory(live, base, draft, cause)
         self.check()
         append = self._append(base, draft, [encode(event) for event in draft._events])
-        commit = live.commit = Commit(live, base, draft, append, cause)
+        commit = live.commit = Commit(live, draft, append, cause, self.committer.latch())
         self.committer.submit(commit)
         await outlast(commit.done, _COMMIT_GRACE)
         if commit.error is not None:
@@ -199,8 +201,8 @@ class Core:
         try:
             if commit.stored:
                 self._publish(live, commit.draft, commit.cause)
-                if root.seq >> 7 != commit.base.seq >> 7:
-                    self._consider_checkpoint(live, root)
+                if root.seq >> 7 != commit.append.expected >> 7:
+                    self._checkpointer.consider(live, root)
         finally:
             live.commit = None
             commit.done.set()
@@ -235,12 +237,6 @@ class Core:
             else:
                 self._origin = self._cause.cascade, self._cause.depth + 1
         return self._origin
-
-    def _consider_checkpoint(self, live: Live, root: Root) -> None:
-        # Waiting for as much new chaff as there is grain keeps the total work linear in the log.
-        if chaff(root) - live.sieved >= max(_CHECKPOINT_CHAFF, grain(root)) and self.open:
-            live.sieved = chaff(root)
-            self.tasks.start(self.log.write_checkpoint, root)
 
     async def current(self, session_id: str) -> Root:
         self.check()
@@ -279,7 +275,7 @@ class Core:
 
 def _loop_getter() -> Callable[[], object]:
     """Return a quick function that names the running event loop, for this kind of loop."""
-    if anyio.get_cancelled_exc_class().__module__.startswith("trio"):
+    if not on_asyncio():
         getter: Callable[[], object] = sys.modules["trio"].lowlevel.current_trio_token
         return getter
     import asyncio

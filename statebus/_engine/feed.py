@@ -48,7 +48,7 @@ class Feed:
         self._stack = ExitStack()
         self._tail: Tail | None = None
         self._unread: list[Event | Snapshot] = []
-        self._ended = False
+        self._ended = self._waiting = False
 
     async def __aenter__(self) -> Self:
         core = self._core
@@ -68,6 +68,8 @@ class Feed:
         self._ended = True
         self._unread.clear()
         self._stack.close()
+        if self._waiting and self._tail is not None:
+            self._tail.moved.ring()  # Another task still waits for the next item.
 
     def __aiter__(self) -> Self:
         return self
@@ -89,8 +91,12 @@ class Feed:
                 self._unread += reversed(events)
             elif core.closing:
                 raise StopAsyncIteration
-            else:
-                await moved.wait()
+            elif not self._ended:
+                self._waiting = True
+                try:
+                    await moved.wait()
+                finally:
+                    self._waiting = False
         return self._unread.pop()
 
     async def _read(self) -> tuple[Head, list[Event]]:

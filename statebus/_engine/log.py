@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from statebus._engine.live import Live
 from statebus._model.data import BAD_SHAPE
-from statebus._model.records import damaged, decode, seal, unseal
+from statebus._model.records import damaged, decode, unseal
 from statebus._state.base import fold
 from statebus._state.buckets import Root
 from statebus._state.conversation import add_plain_run, is_plain_addition
-from statebus._state.sieve import Sieve, chaff
 from statebus._state.subscribers import logger
 from statebus.errors import CorruptLogError, SessionDeleted, StateBusError
 from statebus.events import Event
@@ -70,30 +69,12 @@ class Log:
         """Return the state as it was at a position that the log reaches."""
         root = Root(session_id, at.log_id)
         if at.seq > PAGE:
-            checkpoint = await self._checkpoint(session_id, at)
-            await self._scan_kept(session_id, checkpoint, lambda events: _fold(root, events))
+            checkpoint = await self.checkpoint(session_id, at)
+            await self.scan_kept(session_id, checkpoint, lambda events: _fold(root, events))
             root.seq = checkpoint.seq
         start = Head(at.log_id, root.seq)
         await self.scan(session_id, start, at.seq, lambda events: _fold(root, events))
         return root
-
-    async def write_checkpoint(self, root: Root) -> None:
-        session_id, sieve = root.session_id, Sieve()
-
-        def sift(events: list[Event]) -> None:
-            for event in events:
-                sieve.add(event)
-
-        try:
-            old = await self._checkpoint(session_id, Head(root.log_id, root.seq))
-            await self._scan_kept(session_id, old, sift)
-            await self.scan(session_id, Head(root.log_id, old.seq), root.seq, sift)
-            data = seal([root.log_id, root.seq, chaff(root), sieve.runs()], 0)
-            await self.store.write_checkpoint(session_id, root.log_id, data)
-        except SessionDeleted:
-            pass
-        except StateBusError as error:
-            logger.warning("session %r got no checkpoint: %s", session_id, error)
 
     async def _catch_up(self, live: Live) -> Root:
         base = live.root
@@ -115,8 +96,8 @@ class Log:
         root = base.copy()
         root.log_id = page.log_id
         if not base.seq and page.seq > PAGE:
-            checkpoint = await self._checkpoint(session_id, Head(page.log_id, page.seq))
-            await self._scan_kept(session_id, checkpoint, lambda events: _fold(root, events))
+            checkpoint = await self.checkpoint(session_id, Head(page.log_id, page.seq))
+            await self.scan_kept(session_id, checkpoint, lambda events: _fold(root, events))
             root.seq, live.sieved = checkpoint.seq, checkpoint.chaff
         if root.seq == base.seq:
             _fold(root, _events(session_id, page))
@@ -139,7 +120,7 @@ class Log:
             raise damaged(session_id, page.seq + 1, "lies past the end of the log")
         return page
 
-    async def _checkpoint(self, session_id: str, head: Head) -> Checkpoint:
+    async def checkpoint(self, session_id: str, head: Head) -> Checkpoint:
         """Return the stored checkpoint if it is sound and no later than ``head``, or a blank."""
         data = await self.store.read_checkpoint(session_id)
         try:
@@ -151,7 +132,7 @@ class Log:
             return checkpoint
         return Checkpoint(head.log_id, 0, 0, ())
 
-    async def _scan_kept(self, session_id: str, checkpoint: Checkpoint, sink: Sink) -> None:
+    async def scan_kept(self, session_id: str, checkpoint: Checkpoint, sink: Sink) -> None:
         seqs = [seq for first, last in checkpoint.runs for seq in range(first, last + 1)]
         start = 0
         while start < len(seqs):

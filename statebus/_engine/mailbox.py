@@ -13,7 +13,7 @@ import anyio
 from statebus._engine.causes import CAUSE, Cause
 from statebus._engine.log import PAGE
 from statebus._engine.tasks import Bell, Job, patiently
-from statebus._state.subscribers import Cascade
+from statebus._state.subscribers import FREE_DEPTH, Cascade
 from statebus.errors import StateBusError
 from statebus.events import Event
 from statebus.stores import Head
@@ -25,23 +25,35 @@ _EVENTS_BETWEEN_YIELDS = 128
 
 
 class Gap:
-    """Runs of seqs that this bus committed to one log. Others' commits lie between the runs."""
+    """Runs of seqs that this bus committed to one log. Others' commits lie between the runs.
 
-    __slots__ = ("cascade", "depth", "first", "runs")
+    ``owed`` counts the events in it that the subscriber wants and has not had.
+    """
+
+    __slots__ = ("cascade", "depth", "first", "owed", "runs")
 
     def __init__(self, first: Event, cascade: Cascade, depth: int) -> None:
         self.first = first
         self.runs = [[first.seq, first.seq]]
+        self.owed = 1
         self.cascade = cascade
         self.depth = depth
 
-    def extend(self, seq: int, cascade: Cascade, depth: int) -> None:
+    def suits(self, cascade: Cascade, depth: int) -> bool:
+        """Whether an event can join without hiding from a drain, or sharing a deep one's blame."""
+        if max(depth, self.depth) < FREE_DEPTH:
+            return cascade.generation >= self.cascade.generation
+        return cascade is self.cascade and min(depth, self.depth) >= FREE_DEPTH
+
+    def extend(self, seq: int) -> None:
         if self.runs[-1][1] == seq - 1:
             self.runs[-1][1] = seq
         else:
             self.runs.append([seq, seq])
-        if depth > self.depth:
-            self.cascade, self.depth = cascade, depth
+
+    def next_cascade(self) -> Cascade:
+        """The events of a shallow gap came from unrelated writes, so each begins its own."""
+        return self.cascade if self.depth >= FREE_DEPTH else Cascade(self.cascade.generation)
 
 
 Lane = deque[tuple[Event | Gap, Cascade, int]]
@@ -78,10 +90,13 @@ class Mailbox:
             return
         cascade, depth = self.core.origin()
         self.lag += wanted
-        if gap is not None and gap.first.log_id == event.log_id:
-            gap.extend(event.seq, cascade, depth)
+        if gap and gap.first.log_id == event.log_id and (not wanted or gap.suits(cascade, depth)):
+            gap.extend(event.seq)
+            if wanted:
+                gap.owed, gap.depth = gap.owed + 1, max(gap.depth, depth)
         elif wanted and self.buffered < self.size:
             self.buffered += 1
+            self._gaps.pop(event.session_id, None)
             self._enqueue(event.session_id, event, cascade, depth)
         elif wanted:
             gap = self._gaps[event.session_id] = Gap(event, cascade, depth)
@@ -160,12 +175,12 @@ class Mailbox:
                         if self._closed:
                             return
                         if isinstance(event, self._types):
-                            await self._handle(event, gap.cascade, gap.depth)
+                            gap.owed -= 1
+                            await self._handle(event, gap.next_cascade(), gap.depth)
         except StateBusError as error:
             self.core.subscribers.report(error, gap.first, self.handler)
         finally:
-            if len(self._lanes) == 1 and not any(self._lanes.values()):
-                self.lag = 0
+            self.lag = max(self.lag - gap.owed, 0)
 
     async def _handle(self, event: Event, cascade: Cascade, depth: int) -> None:
         cause = Cause(cascade, depth, self.handler)

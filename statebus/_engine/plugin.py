@@ -1,5 +1,6 @@
 """Plugins: subscribers with a lifetime, passed as objects or by their entry-point names."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -65,6 +66,11 @@ def handlers_of(plugin: Plugin) -> Iterator[tuple[Callable[[Any], object], Inter
                 marks[name] = member._statebus_on
     for name, interest in marks.items():
         yield getattr(plugin, name), interest
+
+
+async def call_hook(hook: Callable[[], object]) -> None:
+    if inspect.isawaitable(result := hook()):
+        await result
 
 
 def load_plugin(plugin: object) -> Plugin:

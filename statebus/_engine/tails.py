@@ -83,7 +83,7 @@ class Tails:
         try:
             if not self._watching:
                 self._watching = True
-                self._tasks.start(self._watch)
+                self._tasks.start(self._watch, self._tasks.start(self._listen))
             yield tail
         finally:
             tail.users -= 1
@@ -129,9 +129,8 @@ class Tails:
         elif head != known:
             tail.move(head)
 
-    async def _watch(self) -> None:
+    async def _watch(self, listener: Job) -> None:
         """Listen to the store until nobody has followed anything for a while."""
-        listener: Job = self._tasks.start(self._listen)
         try:
             while True:
                 with anyio.move_on_after(RECHECK) as quiet:

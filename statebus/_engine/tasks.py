@@ -15,6 +15,8 @@ from statebus.errors import MisuseError, StoreUnavailableError
 if TYPE_CHECKING:
     from anyio.abc import TaskGroup
 
+    from statebus.stores._latch import Latch
+
 T = TypeVar("T")
 
 #: How long a cancelled caller still waits for tidying up that must finish anyway.
@@ -94,7 +96,7 @@ async def join(job: Job) -> Any:
     return job.result
 
 
-async def outlast(done: anyio.Event, grace: float) -> None:
+async def outlast(done: Latch, grace: float) -> None:
     """Wait for an event. If cancelled, give it ``grace`` seconds more before passing that on.
 
     A shield alone would not do: asyncio's own cancellation goes straight through one.

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack, final
 
 import attrs
 
@@ -24,6 +24,7 @@ from statebus._model.values import (
     check_choice,
     check_flag,
     check_name,
+    clean_text,
     freeze_mapping,
     new_id,
     optional_text,
@@ -63,6 +64,7 @@ class Options(TypedDict, total=False):
     extra: Mapping[str, Any] | None
 
 
+@final
 @attrs.frozen(init=False, eq=False, repr=False, weakref_slot=False)
 class Message(Data):
     """One message of a conversation.
@@ -103,16 +105,17 @@ class Message(Data):
             blocks = _with_keys(_fit_for(role, blocks), id)
         if source is not None and type(source) is not Source:
             raise wrong_type("source", "a Source", source)
-        _set(self, "role", role)
-        _set(self, "content", blocks)
-        _set(self, "id", id)
-        _set(self, "source", source or _usual_source(role, blocks))
-        _set(self, "timestamp", datetime.now(UTC) if timestamp is None else in_utc(timestamp))
-        _set(self, "metadata", freeze_mapping(metadata, "metadata"))
-        _set(self, "usage", None if usage is None else Usage.from_provider(usage))
-        _set(self, "stop_reason", optional_text(stop_reason, "stop_reason"))
-        _set(self, "interrupted", check_flag(interrupted, "interrupted"))
-        _set(self, "extra", freeze_mapping(extra, "extra"))
+        _set(self, "__class__", _UnfrozenMessage)
+        new: Any = self
+        new.role, new.content, new.id = role, blocks, id
+        new.source = source or _usual_source(role, blocks)
+        new.timestamp = datetime.now(UTC) if timestamp is None else in_utc(timestamp)
+        new.metadata = EMPTY if metadata is None else freeze_mapping(metadata, "metadata")
+        new.usage = None if usage is None else Usage.from_provider(usage)
+        new.stop_reason = None if stop_reason is None else clean_text(stop_reason, "stop_reason")
+        new.interrupted = interrupted is not False and check_flag(interrupted, "interrupted")
+        new.extra = EMPTY if extra is None else freeze_mapping(extra, "extra")
+        new.__class__ = Message
 
     @classmethod
     def user(cls, content: Content, **options: Unpack[Options]) -> Self:

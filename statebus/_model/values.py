@@ -48,8 +48,18 @@ class FrozenList(list[Any]):
 EMPTY: Mapping[str, Any] = FrozenDict()
 
 
+_spare_ids: list[str] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_spare_ids.clear)
+
+
 def new_id() -> str:
-    return os.urandom(10).hex()
+    """Return 80 random bits as text. They are fetched in bulk, as a system call drops the GIL."""
+    while True:
+        try:
+            return _spare_ids.pop()
+        except IndexError:
+            _spare_ids.extend(os.urandom(1280).hex(" ", 10).split())
 
 
 def thaw(value: Any) -> Any:

@@ -47,9 +47,10 @@ WHERE l.label = ? AND l.tick < ? AND NOT EXISTS (
 ORDER BY l.tick DESC LIMIT ?
 """
 _RARITY = "SELECT count(*) FROM (SELECT 1 FROM statebus_labels WHERE label = ? LIMIT 1000)"
+# The newest session can move without getting a new tick, so it is always named.
 _CHANGES = """
 SELECT deletions, (SELECT ifnull(max(tick), 0) FROM statebus_sessions),
-    (SELECT json_group_array(id) FROM statebus_sessions WHERE tick > ?)
+    (SELECT json_group_array(id) FROM statebus_sessions WHERE tick >= ?)
 FROM statebus_meta
 """
 

@@ -17,6 +17,7 @@ import anyio
 
 from statebus.errors import StateBusError
 from statebus.stores._common import on_asyncio
+from statebus.stores._latch import Latch, latch_maker
 from statebus.stores.sqlite._file import File
 from statebus.stores.sqlite._reads import Changes
 from statebus.stores.sqlite._wal import Wal
@@ -42,10 +43,10 @@ class Job:
 
     __slots__ = ("args", "done", "error", "function", "result")
 
-    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, done: Latch, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self.function = function
         self.args = args
-        self.done = anyio.Event()
+        self.done = done
         self.result: Any = None
         self.error: StateBusError | None = None
 
@@ -70,6 +71,7 @@ class Worker:
         self._db: sqlite3.Connection | None = None
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._call_soon = _loop_caller()
+        self._latch = latch_maker()
         self._stopping = False
         self._stopped = anyio.Event()
         name = f"statebus-sqlite-{type(self).__name__.lower()}"
@@ -77,15 +79,13 @@ class Worker:
         self._thread.start()
 
     async def call(self, function: Callable[..., list[T]], *args: object) -> T:
-        result: T = await self._submit(Job(function, *args))
-        return result
-
-    async def _submit(self, job: Job) -> Any:
+        job = Job(self._latch(), function, args)
         self._jobs.put(job)
         await job.done.wait()
         if job.error is not None:
             raise job.error
-        return job.result
+        result: T = job.result
+        return result
 
     def stop(self) -> None:
         """Finish the jobs that wait, then disconnect."""
@@ -155,7 +155,7 @@ class Writer(Worker):
         super().__init__(file, lambda: file.connect_writer(create))
 
     async def connect(self) -> None:
-        await self._submit(Job(_nothing))
+        await self.call(_nothing)
 
     def _run(self, jobs: list[Job]) -> None:
         try:
@@ -211,7 +211,7 @@ class Watcher(Worker):
 
     async def moved(self) -> list[str | None]:
         """Wait until sessions have moved, and return their ids, or just None if any may have."""
-        result: list[str | None] = await self._submit(Job(_nothing))
+        result: list[str | None] = await self.call(_nothing)
         return result
 
     def _run(self, jobs: list[Job]) -> None:
@@ -225,5 +225,5 @@ class Watcher(Worker):
         self._tell_loop(_wake, jobs)
 
 
-def _nothing() -> None:
+def _nothing() -> Any:
     """Marks a job that its thread knows how to do: connecting, or polling."""

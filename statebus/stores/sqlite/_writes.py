@@ -16,6 +16,13 @@ SELECT (SELECT ifnull(max(key), 0) FROM statebus_sessions),
     json_group_array(json_array(s.id, s.key, s.log_id, s.seq, s.metadata IS NOT NULL))
 FROM json_each(?) AS wanted CROSS JOIN statebus_sessions AS s ON s.id = wanted.value
 """
+_MOVE_NEWEST = """
+UPDATE statebus_sessions SET seq = seq + 1, updated_at = ?
+WHERE id = ? AND log_id = ? AND seq = ? AND tick = (SELECT max(tick) FROM statebus_sessions)
+"""
+_ADD_TO_NEWEST = """
+INSERT INTO statebus_records SELECT key, seq, ?, ?, ? FROM statebus_sessions WHERE id = ?
+"""
 _PUT_SESSIONS = """
 INSERT INTO statebus_sessions (key, id, log_id, seq, tick, created_at, updated_at) {rows}
 ON CONFLICT (key) DO UPDATE
@@ -45,6 +52,9 @@ WHERE updated_at <= ?
 
 @each
 def append(db: Connection, appends: Sequence[Append]) -> list[bool]:
+    is_lone = len(appends) == 1 and len(appends[0].records) == 1 and appends[0].metadata is None
+    if is_lone and _append_to_newest(db, appends[0]):
+        return [True]
     ids = as_json([one.session_id for one in appends])
     [(last_key, tick, found)] = db.execute(_FIND, (ids,))
     heads = {row[0]: row[1:] for row in json.loads(found)}
@@ -77,6 +87,18 @@ def append(db: Connection, appends: Sequence[Append]) -> list[bool]:
         _describe(db, described)
     execute_rows(db, _TOUCH_LABELS, 1, labelled)
     return stored
+
+
+def _append_to_newest(db: Connection, one: Append) -> bool:
+    """Add one record to the session that was written last, if this is it.
+
+    That is what a lone writer does, and it can leave the order of the listing alone.
+    """
+    place = (one.session_id, one.log_id, one.expected)
+    moved = db.execute(_MOVE_NEWEST, (time.time(), *place)).rowcount
+    if moved:
+        db.execute(_ADD_TO_NEWEST, (one.writer, one.commit_id, one.records[0], one.session_id))
+    return bool(moved)
 
 
 def _is_repeat(db: Connection, key: int | None, one: Append) -> bool:
