@@ -14,7 +14,9 @@ export function createBlock({ type }) {
   return h("details", options, h("summary", {}, label ?? words(type)), h("div"));
 }
 
-export function updateBlock(element, block) {
+/** Thinking is unfolded while it grows, and folds away when the answer begins. */
+export function updateBlock(element, block, isGrowing) {
+  if (block.type === "thinking") redraw(element, [isGrowing], () => (element.open = isGrowing));
   const body = element.localName === "details" ? element.lastChild : element;
   redraw(body, [block], () => fill(body, contentOf(block)));
 }

@@ -10,8 +10,7 @@ export function drawHeader(inspection) {
   const view = inspection?.view;
   const known = Boolean(view?.cursor);
   const title = inspection ? `${inspection.id} · statebus` : "statebus inspector";
-  const wantsYou = inspection?.live.status === "waiting";
-  setText(document.querySelector("title"), wantsYou ? `(waiting) ${title}` : title);
+  setText(document.querySelector("title"), title);
   setText(byId("title"), inspection?.id ?? "Inspector");
   setText(byId("facts"), known ? facts(view) : "");
   byId("status").hidden = !known;

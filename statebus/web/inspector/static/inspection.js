@@ -21,7 +21,7 @@ export class Inspection {
     this.id = id;
     this.#changed = changed;
     this.session = openSession(id, ({ type }) => {
-      if (type === "snapshot") this.epoch++;
+      if (type === "snapshot" && this.epoch++) this.#fetchPast();
     });
     this.connect(!document.hidden);
   }

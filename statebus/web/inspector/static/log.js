@@ -21,13 +21,18 @@ export function drawLog(current) {
 
   const event = seq !== null && past?.event;
   byId("event").hidden = !event;
-  redraw(byId("event"), [event], (box) => fill(box, event && code(json(event))));
+  redraw(byId("event"), [event], (box) => fill(box, event && code(json(ownFieldsFirst(event)))));
   byId("log-earlier").hidden = !(first > 1 && last > 0);
   byId("log-earlier").onclick = () => inspection.seek(first - 1);
   byId("log-later").hidden = seq === null || last < 0 || last >= head;
   byId("log-later").onclick = () => inspection.seek(last + 1);
-  redraw(list, [page, position, Boolean(event)], () => drawRows(position));
+  redraw(list, [page, position], () => drawRows(position));
+  redraw(byId("log"), [seq, scroller.clientHeight, scroller.clientWidth], revealSelected);
 }
+
+const ownFieldsFirst = ({ session_id, seq, at, cursor, ...own }) => ({ ...own, seq, at, cursor });
+const selectedRow = () => list.querySelector('[aria-current="true"]');
+const revealSelected = () => selectedRow()?.scrollIntoView({ block: "nearest" });
 
 const fetchPage = coalesced(async () => {
   const asked = { inspection, epoch: inspection.epoch };
@@ -41,6 +46,8 @@ const fetchPage = coalesced(async () => {
 
 function drawRows(position) {
   const hadFocus = list.contains(document.activeElement);
+  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
+  const kept = list.lastChild;
   const runs = runsOf(page.events);
   const selected = runs.findLast((run) => run.first <= position);
   reconcile(list, runs, {
@@ -57,9 +64,9 @@ function drawRows(position) {
       button.onclick = () => inspection.goTo(run.seq);
     },
   });
-  const current = list.querySelector('[aria-current="true"]');
-  current?.scrollIntoView({ block: "nearest" });
-  if (hadFocus) current?.focus();
+  // New events must not pull the list away from someone who has scrolled back in it.
+  if (inspection.seq !== null || wasAtEnd || !kept?.isConnected) revealSelected();
+  if (hadFocus) selectedRow()?.focus({ preventScroll: true });
 }
 
 /** The pieces of a reply would crowd out all else, so each run of them is one row. */

@@ -26,7 +26,9 @@ export function updateMessage(element, { message, blocks, isDraft }, context) {
   reconcile(element.lastChild, blocks, {
     key: (block, index) => `${index} ${block.type}`,
     create: (block) => (block.type === "tool_use" ? createCard() : createBlock(block)),
-    update: (child, block) =>
-      block.type === "tool_use" ? updateCard(child, block, context) : updateBlock(child, block),
+    update: (child, block) => {
+      if (block.type === "tool_use") updateCard(child, block, context);
+      else updateBlock(child, block, Boolean(isDraft) && block === blocks.at(-1));
+    },
   });
 }

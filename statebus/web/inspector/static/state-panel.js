@@ -44,12 +44,8 @@ function tokens({ token_count, tokens_by_role, usage, context_size }) {
   return [
     h("p", { class: "total" }, h("b", {}, number(token_count)), " in the transcript"),
     h("div", { class: "shares" }, shares),
-    h(
-      "dl",
-      { class: "figures" },
-      roles.flatMap(([role, amount]) => figure(role, amount, role)),
-      spent.flatMap(([name, amount]) => figure(name, amount)),
-    ),
+    h("dl", { class: "figures" }, roles.map(([role, amount]) => figure(role, amount, role))),
+    h("dl", { class: "figures" }, spent.map(([name, amount]) => figure(name, amount))),
   ];
 }
 

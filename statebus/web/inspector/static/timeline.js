@@ -35,7 +35,7 @@ function drawChart(points, head, position) {
   }).reverse();
   fill(chart, areas, shape("rect", { x: x(position), width: WIDTH, height: HEIGHT }));
   chart.setAttribute("aria-label", `Tokens over the log, at most ${number(peak)}`);
-  setText(byId("scale"), count(peak, "token"));
+  setText(byId("scale"), peak ? count(peak, "token") : "");
 }
 
 function shape(tag, attributes) {
