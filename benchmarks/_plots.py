@@ -21,8 +21,8 @@ def draw(results: Mapping[str, Result], folder: Path) -> None:
     works = list(grouped(figures, "work", "unit").values())
     curves = [work for work in works if "size" in work[0]]
     contests = [work for work in works if {_is_ours(one) for one in work} == {True, False}]
-    _sheet(curves, _curve, 3.1, folder / "modes.png")
-    _sheet(contests, _bars, 2.2, folder / "peers.png")
+    _sheet(curves, _curve, 3.3, folder / "modes.png")
+    _sheet(contests, _bars, 2.4, folder / "peers.png")
 
 
 def _is_ours(figure: Row) -> bool:
@@ -36,14 +36,10 @@ def _sheet(
         return
     lines = -(-len(works) // 2)
     sheet = Figure(figsize=(12, height * lines), layout="constrained")
+    sheet.get_layout_engine().set(h_pad=0.12, w_pad=0.12)
     for n, work in enumerate(works, 1):
         axes = sheet.add_subplot(lines, 2, n)
-        axes.set_title(
-            work[0]["work"],
-            fontsize=10,
-            fontweight="bold",
-            loc="right" if panel is _bars else "left",
-        )
+        axes.set_title(work[0]["work"], fontsize=10, fontweight="bold", pad=8)
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=9)
         panel(axes, work)

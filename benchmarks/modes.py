@@ -71,7 +71,10 @@ async def _times(history: list[Message], rounds: int, seconds: float) -> list[Ro
         found += rows(work, "µs", await compare(sample), size=size)
     contended = await compare(lambda name: _threads(filled[name], seconds))
     for n, (work, unit) in enumerate(
-        [("Two threads read while one writes", "reads/s"), ("That writer", "writes/s")]
+        [
+            ("Two threads read while one writes", "reads/s"),
+            ("One thread writes while two read", "writes/s"),
+        ]
     ):
         rates = {name: [pair[n] for pair in pairs] for name, pairs in contended.items()}
         found += rows(work, unit, rates, size=size)
