@@ -1,9 +1,8 @@
 """Compacting a session when it reaches a threshold."""
 
 import functools
-import itertools
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 from statebus import AppState, ImmutableState, Message, Plugin, on
 from statebus.errors import InvalidValueError
@@ -68,18 +67,16 @@ class AutoCompact(Plugin):
             return False
         if state.summary is None:
             return True
-        prompt = list(itertools.takewhile(lambda m: m.role == "system", state.messages))
-        stays = _size(state, [state.summary]) + _size_of_newest(state, self._keep)
-        goes = state.uncompacted_tokens - _size(state, prompt) - stays
+        stays = _size(state, state.summary) + _size_of_newest(state, self._keep)
+        goes = state.uncompacted_tokens - stays
         return goes >= max(stays / 2, self._threshold / 10)
 
 
 # Both sizes come from a scratch copy of the state, which counts with the bus's own tokenizer.
-def _size(state: ImmutableState, messages: Sequence[Message]) -> int:
+def _size(state: ImmutableState, message: Message) -> int:
     def hold_only(draft: AppState) -> None:
         draft.reset()
-        for message in messages:
-            draft.add_message(message)
+        draft.add_message(message)
 
     return state.evolve(hold_only).token_count
 
