@@ -149,9 +149,13 @@ class Log:
 
 def _events(session_id: str, page: Page) -> list[Event]:
     records: Sequence[tuple[int, Any]] = page.records
-    if records and isinstance(records[0][1], Event):  # The memory store keeps them as they are.
-        return [event for _, event in records]
-    return decode(records, session_id, page.log_id)
+    if {type(record) for _, record in records} <= {bytes}:
+        return decode(records, session_id, page.log_id)
+    # A bus hands the memory store its events as they are.
+    return [
+        record if isinstance(record, Event) else decode([(seq, record)], session_id, page.log_id)[0]
+        for seq, record in records
+    ]
 
 
 def _fold(root: Root, events: list[Event]) -> None:

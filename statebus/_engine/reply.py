@@ -14,12 +14,12 @@ from statebus._engine.pieces import Delta, Pieces
 from statebus._engine.tasks import Bell, join
 from statebus._engine.transaction import refuse_deadlock
 from statebus._model.blocks import Block, ToolUseBlock
-from statebus._model.message import Message, Source
+from statebus._model.message import Message, Options, Source
 from statebus._model.usage import Usage
-from statebus._model.values import check_name, new_id
+from statebus._model.values import check_name, freeze_mapping, new_id, optional_text
 from statebus._state.reply import close_reply
 from statebus._state.state import AppState
-from statebus.errors import DuplicateMessageError, MisuseError
+from statebus.errors import DuplicateMessageError, InvalidValueError, MisuseError
 from statebus.events import ReplyDelta, ReplyStarted
 
 if TYPE_CHECKING:
@@ -188,8 +188,7 @@ class Reply:
                     with anyio.CancelScope() as self._pause:
                         await anyio.sleep_until(self._due)
                     self._pause = None
-            deltas = self._pieces.restate() if self._error else self._pieces.take(last=True)
-            self._message = await self._turn._store(self._end, deltas)
+            await self._store_end()
         finally:
             self._error = self._error or MisuseError("the reply has ended")
             self._stored.ring()
@@ -219,16 +218,24 @@ class Reply:
                 ReplyDelta, self.id, delta.index, delta.kind, text, delta.block, delta.usage
             )
 
-    def _end(self, state: AppState, deltas: list[Delta]) -> Message:
+    async def _store_end(self) -> None:
+        deltas = self._pieces.restate() if self._error else self._pieces.take(last=True)
+        try:
+            options: Options = {
+                "source": self._source.replace(model=self.model),
+                "stop_reason": optional_text(self.stop_reason, "stop_reason"),
+                "metadata": freeze_mapping(self.metadata, "metadata"),
+                "extra": freeze_mapping(self.extra, "extra"),
+            }
+        except InvalidValueError:
+            # What was streamed is still worth keeping.
+            self._message = await self._turn._store(self._end, deltas, {})
+            raise
+        self._message = await self._turn._store(self._end, deltas, options)
+
+    def _end(self, state: AppState, deltas: list[Delta], options: Options) -> Message:
         self._emit(state, deltas)
-        return close_reply(
-            state,
-            cut_short=self._cut_short,
-            source=self._source.replace(model=self.model),
-            stop_reason=self.stop_reason,
-            metadata=self.metadata,
-            extra=self.extra,
-        )
+        return close_reply(state, cut_short=self._cut_short, **options)
 
 
 def _call(name: str, id: str | None) -> ToolUseBlock:

@@ -7,6 +7,7 @@ from statebus._engine.causes import CAUSE, Cause
 from statebus._engine.core import Core
 from statebus._engine.mailbox import pass_on_cancellation
 from statebus._engine.tasks import Job
+from statebus._engine.toolrun import RUNNING
 from statebus._engine.transaction import ENCLOSING
 from statebus._model.values import wrong_type
 
@@ -35,6 +36,7 @@ class Spawned:
         self, name: object, fn: Callable[..., Awaitable[object]], args: Any, cause: Cause | None
     ) -> None:
         ENCLOSING.set(())
+        RUNNING.set(None)
         if cause is not None:
             CAUSE.set(cause)
         try:

@@ -6,6 +6,7 @@ later therefore cannot lose a finished result, and one that arrives too late is 
 
 import functools
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -43,6 +44,7 @@ class RunningTool:
         self.call = call
         self.turn = turn
         self.session = turn.session
+        self._returned = False
         self._files = files_of(turn._core, turn._live)
 
     @property
@@ -64,31 +66,39 @@ class RunningTool:
         return anyio.from_thread.run(write, *args)
 
 
-_RUNNING: ContextVar[RunningTool] = ContextVar("statebus tool")
+RUNNING: ContextVar[RunningTool | None] = ContextVar("statebus tool", default=None)
 
 
 def current_tool() -> RunningTool:
     """Return the context of the tool that ``turn.run_tool`` is running here."""
-    try:
-        return _RUNNING.get()
-    except LookupError:
-        raise MisuseError(
-            "current_tool() works only inside a tool that run_tool() called"
-        ) from None
+    tool = RUNNING.get()
+    if tool is None:
+        raise MisuseError("current_tool() works only inside a tool that run_tool() called")
+    return tool
 
 
 async def admit(turn: "Turn", call: ToolUseBlock | str, action: str) -> ToolCall:
     """Return the call once it is running or submitted, or has been closed instead."""
+    started: ToolCall | None = None
 
     def advance(state: AppState) -> ToolCall | None:
+        nonlocal started
+        started = None
         if state._root.turns.cancelling:
             return None
         key = tools.find(state._root, call).call.key
         permissions.admit(state, key, action)
-        return tools.find(state._root, key)
+        record = tools.find(state._root, key)
+        started = record if record.status in ("running", "submitted") else None
+        return record
 
     while True:
-        record = await turn._write(advance)
+        try:
+            record = await turn._write(advance)
+        except anyio.get_cancelled_exc_class():
+            if started is not None:
+                await turn._core.tasks.finish(_take_back, turn, started)
+            raise
         if record is None:
             await turn._heed_cancel()
             raise MisuseError(f"turn {turn.id!r} is being cancelled, so it starts no more tools")
@@ -96,6 +106,17 @@ async def admit(turn: "Turn", call: ToolUseBlock | str, action: str) -> ToolCall
             return record
         call = record.call.key
         await turn._wait_until(functools.partial(_is_decided, record))
+
+
+async def _take_back(turn: "Turn", started: ToolCall) -> None:
+    """Close a call whose start may have been stored just as its caller was cancelled."""
+
+    def close(state: AppState) -> None:
+        if state.tool_calls.get(started.call.key) == started:
+            close_call(state, started.call, "not_run")
+
+    with suppress(TurnLostError):
+        await turn._store(close)
 
 
 def _is_decided(record: ToolCall, root: Root) -> bool:
@@ -170,12 +191,14 @@ class _Execution:
         return closed
 
     async def _execute(self) -> ToolResultBlock | None:
-        _RUNNING.set(RunningTool(self._turn, self._call))
+        tool = RunningTool(self._turn, self._call)
+        RUNNING.set(tool)
         message = None
         try:
             with self._scope:
                 message = await self._answer()
         finally:
+            tool._returned = True
             self._returned.set()
         core = self._turn._core
         if message is None or not core.open:
@@ -200,7 +223,9 @@ class _Execution:
             return message.tool_results[0]
         if turn._start is not None and root.log_id == turn._start[0]:
             state._emit(LateToolResult, self._call, message.content[0])
-        return row[1].result if row else None
+        if turn._is_lost(root):
+            return None
+        return row[1].result if row else message.tool_results[0]
 
 
 def _close(state: AppState, key: str, error_type: str, text: str | None) -> ToolResultBlock:

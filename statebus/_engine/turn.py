@@ -11,14 +11,15 @@ from statebus._engine.handle import Handle
 from statebus._engine.lease import Lease
 from statebus._engine.reply import Reply
 from statebus._engine.tasks import Job
-from statebus._engine.toolrun import admit, run_tool, wait_for_result
+from statebus._engine.toolrun import RUNNING, admit, run_tool, wait_for_result
 from statebus._engine.transaction import Transaction, refuse_deadlock
 from statebus._model.blocks import ToolResultBlock, ToolUseBlock
 from statebus._model.values import check_choice, check_name, check_seconds, clean_text, new_id
 from statebus._state import turns
 from statebus._state.buckets import Root
 from statebus._state.state import AppState
-from statebus.errors import MisuseError, ReentrantError, SessionBusyError, TurnLostError
+from statebus._state.subscribers import logger
+from statebus.errors import MisuseError, ReentrantError, SessionBusyError, StoreError, TurnLostError
 
 if TYPE_CHECKING:
     from statebus._engine.session import Session
@@ -28,6 +29,7 @@ IfBusy = Literal["wait", "reject", "interrupt"]
 
 #: How long "reject" waits on a holder that the log does not name, which is starting or ending.
 _HANDOVER = 1.0
+_RETRY = 0.5
 
 
 class Turn(Handle):
@@ -135,7 +137,7 @@ class Turn(Handle):
         refuse_deadlock(live)
         if self._id_was_given:
             turns.check_unused(await core.log.current(live), self.id)
-        if live.turn_task == anyio.get_current_task().id and self._if_busy != "reject":
+        if self._is_nested() and self._if_busy != "reject":
             raise ReentrantError(f"this task is already in a turn of session {self._session_id!r}")
         deadline, pause = anyio.current_time() + _HANDOVER, 0.005
         while not await lease.try_take():
@@ -154,6 +156,13 @@ class Turn(Handle):
                     await lease.reach_front()
             pause = min(pause * 1.5, 0.1)
 
+    def _is_nested(self) -> bool:
+        """Whether the turn that holds the session is waiting for this task, or for this tool."""
+        holder, tool = self._live.turn_task, RUNNING.get()
+        if holder is not None and tool is not None and not tool._returned:
+            return tool.turn._live is self._live and tool.turn._lease.held
+        return holder == anyio.get_current_task().id
+
     def _interrupt(self, state: AppState) -> None:
         turns.check_unused(state._root, self.id)
         turns.request_cancel(state, None)
@@ -163,13 +172,21 @@ class Turn(Handle):
         self._start = (state._root.log_id, state.seq)
 
     async def _watch(self) -> None:
-        root = await self._core.until(self._live, lambda r: r.turns.cancelling or self._is_lost(r))
+        root = await self._notice(lambda root: root.turns.cancelling or self._is_lost(root))
         if not self._is_lost(root):
             self._scope.cancel()
-            await self._core.until(self._live, self._is_lost)
+            await self._notice(self._is_lost)
         # The next turn need not wait for a body that can no longer write.
         self._watcher = None
         await self._let_go()
+
+    async def _notice(self, test: Callable[[Root], object]) -> Root:
+        while True:
+            try:
+                return await self._core.until(self._live, test)
+            except StoreError as error:
+                logger.warning("turn %r cannot check for a cancel: %s", self.id, error)
+                await anyio.sleep(_RETRY)
 
     async def _end(self, outcome: str, error: str | None) -> None:
         self._stage = "ended"

@@ -126,7 +126,7 @@ class EditReader(ConversationReader):
 
     @property
     def uncompacted_tokens(self) -> int:
-        """The size of the summary and of every message that it does not stand for."""
+        """The size of the summary and the messages after it, or with none, of the transcript."""
         summary = summary_of(self._root)
         return self.token_count + (summary.tokens - summary.covered if summary else 0)
 
