@@ -150,6 +150,18 @@ async def test_a_feed_rides_out_a_store_that_is_out_of_reach():
         assert bus.stats().followed_sessions == 0
 
 
+async def test_leaving_the_block_ends_a_wait_in_another_task():
+    async def wait():
+        ended.append(await anext(feed, "ended"))
+
+    ended = []
+    async with StateBus() as bus, anyio.create_task_group() as tasks:
+        async with bus.session("s").follow(after=0) as feed:
+            tasks.start_soon(wait)
+            await anyio.wait_all_tasks_blocked()
+        assert await eventually(lambda: ended) == ["ended"]
+
+
 async def test_a_feed_is_entered_first_and_once():
     async with StateBus() as bus:
         feed = bus.session("s").follow()

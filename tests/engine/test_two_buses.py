@@ -4,7 +4,7 @@ import pytest
 
 from statebus import Message, StateBus, ToolUseBlock
 from statebus.errors import ConflictError, DuplicateMessageError
-from tests.engine.support import Tapped, counting, fill, increment, seqs, together
+from tests.engine.support import Tapped, counting, eventually, fill, increment, seqs, together
 
 pytestmark = pytest.mark.anyio
 
@@ -72,17 +72,26 @@ async def test_subscribers_hear_only_what_their_own_bus_commits(bus, session, el
     assert seqs(heard) == [1, 3]
 
 
-async def test_one_conflict_in_a_shared_commit_fails_no_other_session(bus, elsewhere):
-    async def overtaken():
-        async with bus.session("s").transaction() as state:
+async def test_one_conflict_in_a_shared_commit_fails_no_other_session(target):
+    async def write(name):
+        async with bus.session(name).transaction() as state:
             increment(state)
-            await elsewhere.update(increment)
-            others.extend(await together(*[(bus.session(c).update, increment) for c in "abc"]))
+            if name == "overtaken":
+                await other.session(name).update(increment)
+            if name != "first":
+                await gate.reached.wait()
 
-    others = []
-    outcomes = await together((overtaken,), *[(bus.session(c).update, increment) for c in "xyz"])
-    assert type(outcomes[0]) is ConflictError
-    assert outcomes[1:] == others == [1, 1, 1]
+    async def release():
+        await eventually(lambda: bus.stats().queued_appends == 3)
+        gate.open()
+
+    store = Tapped(target)
+    gate = store.hold("append")
+    async with StateBus(store) as bus, StateBus(Tapped(target)) as other:
+        writes = [(write, name) for name in ("first", "a", "overtaken", "b")]
+        outcomes = await together(*writes, (release,))
+        assert [type(outcome) for outcome in outcomes if outcome] == [ConflictError]
+        assert bus.stats().largest_commit == 3
 
 
 @pytest.mark.embedded

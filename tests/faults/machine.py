@@ -62,6 +62,7 @@ class Machine(RuleBasedStateMachine):
     def session(self):
         return self.buses[self.side].session(self.id)
 
+    @precondition(lambda self: self.state.seq)
     @rule(side=st.integers(0, 1))
     def reopen(self, side):
         if self.puppet and self.puppet_side == side:
@@ -101,7 +102,7 @@ class Machine(RuleBasedStateMachine):
         check_window(state, MessageWindow(max_messages=8 + 5 * len(state.pinned)))
         assert not self.failures
 
-    @step()
+    @step(lambda model: len(model.lines) > 1)
     async def catch_up(self):
         assert await self.follower.reach(self.state.cursor) == self.state
 

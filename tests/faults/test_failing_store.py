@@ -172,7 +172,7 @@ async def test_a_result_that_could_not_be_stored_at_first_is_not_called_interrup
 async def test_a_turn_still_hears_a_cancel_after_a_read_has_failed():
     store = Tapped()
     async with StateBus(store) as bus, StateBus(Tapped(store.inner)) as other:
-        with anyio.fail_after(5):
+        with anyio.fail_after(DEADLINE):
             async with bus.session("s").turn() as turn:
                 await anyio.wait_all_tasks_blocked()
                 pending = store.fail("read", StoreError("hiccup"), times=2)

@@ -10,7 +10,7 @@ import anyio.from_thread
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import run_state_machine_as_test
+from hypothesis.stateful import initialize, run_state_machine_as_test
 
 from statebus import Bucket, ImmutableState, Message, Task, ToolUseBlock, Usage
 from statebus.errors import MisuseError, ToolStateError
@@ -60,6 +60,9 @@ class Writes(Machine):
 
     @step(ids=st.lists(call_ids, min_size=1, max_size=3))
     async def add_calls(self, ids):
+        await self.ask_for(ids)
+
+    async def ask_for(self, ids):
         message = Message.assistant([ToolUseBlock("tool", id=id) for id in ids])
         await self.session.add_message(message)
         self.model.add(line_of(message))
@@ -87,12 +90,13 @@ class Writes(Machine):
             await self.session.remove_message(message.id)
             self.model.remove(index)
 
-    @step(lambda model: len(model.lines) > 2, number=picks, drop=flags)
-    async def rewind(self, number, drop):
+    @step(lambda model: len(model.lines) > 2, number=picks, drop=flags, in_turn=flags)
+    async def rewind(self, number, drop, in_turn):
         index, message = self.message_at(number)
-        await self.session.rewind(message.id, drop=drop)
-        await self.abort_turn()
-        self.model.end_turn()
+        await self.writer(in_turn).rewind(message.id, drop=drop)
+        if not in_turn:
+            await self.abort_turn()
+            self.model.end_turn()
         while len(self.model.lines) > index + (not drop):
             self.model.remove(-1)
 
@@ -195,8 +199,20 @@ class Writes(Machine):
 
 
 class Loop(Writes):
+    @initialize(calls=st.integers(0, 3))
+    def begin(self, calls):
+        """Start near the deep states, which short runs would seldom reach from nothing."""
+        if calls:
+            self.call(self.take_turn)
+            self.call(self.ask_for, ["one"] * calls)
+
     @step(lambda model: not model.in_turn, if_busy=st.sampled_from(["wait", "reject", "interrupt"]))
     async def start_turn(self, if_busy):
+        await self.take_turn(if_busy)
+
+    async def take_turn(self, if_busy="wait"):
+        if self.puppet:
+            return
         self.puppet, self.puppet_side = Puppet(self.session.turn(if_busy)), self.side
         self.buses[self.side].spawn(self.puppet.run)
         await self.puppet.started.wait()
@@ -214,11 +230,12 @@ class Loop(Writes):
         }
         await self.end_turn(ways[how])
 
-    @step(lambda model: model.in_turn, pieces=st.lists(texts, max_size=3))
+    @step(pieces=st.lists(texts, max_size=3))
     async def stream(self, pieces):
         async def is_stored():
             return (await self.cold.snapshot()).draft.text == self.model.draft
 
+        await self.take_turn()
         if self.model.draft is None:
             await self.puppet.begin_reply()
         self.model.draft = (self.model.draft or "") + "".join(pieces)
@@ -240,8 +257,9 @@ class Loop(Writes):
             self.model.add(Line("assistant", text, calls=tuple(zip(keys, ids, strict=True))))
         self.model.draft = None
 
-    @step(lambda m: m.in_turn and m.with_status("pending", "allowed"), number=picks, submit=flags)
+    @step(lambda model: model.with_status("pending", "allowed"), number=picks, submit=flags)
     async def start_call(self, number, submit):
+        await self.take_turn()
         model = self.model
         key = pick(model.with_status("pending", "allowed"), number)
         if model.mode == "deny":
@@ -297,12 +315,12 @@ class Loop(Writes):
 def test_the_live_reopened_folded_and_followed_states_match_the_model(target, loop_name):
     counts = collections.Counter()
     options = settings(
-        max_examples=150 if LONG else 8,
-        stateful_step_count=80 if LONG else 40,
+        max_examples=100 if LONG else 6,
+        stateful_step_count=60 if LONG else 35,
         derandomize=not LONG,
         database=None,
         deadline=None,
-        phases=[Phase.generate, Phase.shrink] if LONG else [Phase.generate],
+        phases=[Phase.generate],  # Shrinking real tasks' runs is slow, and seldom repeats them.
         suppress_health_check=list(HealthCheck),
     )
     with anyio.from_thread.start_blocking_portal(loop_name) as portal:

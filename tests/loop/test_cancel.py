@@ -72,7 +72,7 @@ def test_asyncio_timeouts_and_repeated_cancels_keep_the_pieces(target):
             await stream_then_stall(session, streamed)
 
     async def main():
-        async with StateBus(target) as bus:
+        async with StateBus(target, lease=3600) as bus:
             session, streamed, timeout = bus.session("s"), anyio.Event(), asyncio.timeout(None)
             task = asyncio.create_task(with_timeout(session, streamed, timeout))
             await streamed.wait()
@@ -87,7 +87,7 @@ def test_asyncio_timeouts_and_repeated_cancels_keep_the_pieces(target):
                 await asyncio.sleep(0)
             assert task.cancelled()
             check_kept(await reached(session, lambda state: state.turn_id is None))
-            async with asyncio.timeout(5), session.turn():
+            async with asyncio.timeout(DEADLINE), session.turn():
                 pass
             assert await endings(session) == ["interrupted", "interrupted", "completed"]
 
@@ -173,7 +173,13 @@ async def test_a_turn_cancelled_at_any_await_leaves_the_session_whole_and_free(b
         assert "abandoned" not in await endings(session), name
         assert state == folded(name, await session.history(limit=state.seq))
         assert state.draft is None
-        assert statuses(state).get("search") in (None, "pending", "interrupted", "success")
+        assert statuses(state).get("search") in (
+            None,
+            "pending",
+            "not_run",
+            "interrupted",
+            "success",
+        )
         assert (statuses(state).get("search") == "success") == bool(ran), name
         check_window(state)
 

@@ -37,7 +37,7 @@ async def test_after_a_kill_results_stay_nothing_runs_twice_and_c_can_be_approve
 
 
 async def test_cancel_reaches_a_turn_in_another_process(durable, session, loop_name):
-    with Child(workers.hold_three_calls, durable, backend=loop_name) as child:
+    with Child(workers.hold_three_calls, durable, 60, backend=loop_name) as child:
         await three_calls_stand(session, child)
         assert await session.cancel()
         assert await child.result() == ["True"]

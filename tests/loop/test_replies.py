@@ -1,10 +1,12 @@
+import time
+
 import anyio
 import pytest
 
 from statebus import Message, StateBus, TextBlock, ThinkingBlock, Usage
 from statebus.errors import DuplicateMessageError, InvalidValueError, MisuseError, TurnLostError
-from statebus.events import MessageAdded
-from tests.engine.support import eventually, reached, reopened
+from statebus.events import MessageAdded, ReplyDelta
+from tests.engine.support import DEADLINE, reached, reopened
 from tests.loop.support import check_window, never
 
 pytestmark = pytest.mark.anyio
@@ -56,13 +58,16 @@ async def test_pieces_reach_a_viewer_although_the_model_stalls(session, elsewher
 
 
 @pytest.mark.embedded
-async def test_a_model_that_never_pauses_is_still_flushed(session):
-    async def second_flush():
-        await reply.text(".")
-        return len((await session.snapshot()).draft.text) > 1
-
+async def test_a_model_that_never_pauses_is_still_flushed(bus, session):
+    deltas = []
+    bus.subscribe(deltas.append, ReplyDelta)
     async with session.turn() as turn, turn.reply() as reply:
-        await eventually(second_flush)
+        for _ in range(1000):
+            await reply.text(".")
+            time.sleep(0.005)  # A blocking client, which gives the event loop no time.
+            if len(deltas) > 1:
+                break
+        assert len(deltas) > 1
 
 
 async def test_an_exception_keeps_the_text_and_finished_calls_only(session):
@@ -168,7 +173,7 @@ async def test_metadata_that_is_refused_does_not_cost_the_text():
 
 
 async def test_a_reset_during_a_reply_stops_it_and_leaves_no_draft(session, elsewhere):
-    with pytest.raises(TurnLostError), anyio.fail_after(30):
+    with pytest.raises(TurnLostError), anyio.fail_after(DEADLINE):
         async with session.turn() as turn, turn.reply() as reply:
             await reply.text("Before")
             await elsewhere.reset()

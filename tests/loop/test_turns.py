@@ -65,7 +65,6 @@ async def test_waiting_turns_are_served_in_order_and_one_may_give_up(session):
     async with anyio.create_task_group() as tasks, session.turn():
         for name in "abcd":
             scopes[name] = await tasks.start(wait, name)
-            await anyio.wait_all_tasks_blocked()
         scopes["b"].cancel()
     assert order == ["a", "c", "d"]
 
@@ -182,7 +181,24 @@ async def test_a_turn_inside_itself_raises_rather_than_hangs(session):
         with pytest.raises(ReentrantError):
             await enter(session.turn())
         (call,) = await asked(turn, "delegate")
-        assert "ReentrantError" in (await turn.run_tool(call, delegate, timeout=2)).content
+        assert "ReentrantError" in (await turn.run_tool(call, delegate, DEADLINE)).content
+
+
+@pytest.mark.embedded
+@pytest.mark.parametrize("again", ["child", "s"])
+async def test_a_sub_agent_cannot_wait_for_its_own_turn_or_its_parents(bus, session, again):
+    async def reenter():
+        await enter(bus.session(again).turn())
+
+    async def sub_agent():
+        async with bus.session("child").turn() as inner:
+            if again == "child":
+                await reenter()
+            return (await inner.run_tool(*await asked(inner, "reenter"), reenter)).content
+
+    async with session.turn() as turn:
+        result = await turn.run_tool(*await asked(turn, "sub_agent"), sub_agent, timeout=10)
+    assert "ReentrantError" in result.content
 
 
 @pytest.mark.embedded

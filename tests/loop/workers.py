@@ -11,7 +11,7 @@ from tests.engine.support import ready
 from tests.loop.support import asked
 
 #: Short, so that a dead child's session is soon free.
-LEASE = 0.3
+LEASE = 0.15
 
 
 async def three_calls(session, ran):
@@ -30,8 +30,8 @@ async def three_calls(session, ran):
     return turn
 
 
-async def hold_three_calls(target):
-    async with StateBus(target, lease=LEASE) as bus:
+async def hold_three_calls(target, lease=LEASE):
+    async with StateBus(target, lease=lease) as bus:
         print((await three_calls(bus.session("s"), print)).cancelled)
 
 
