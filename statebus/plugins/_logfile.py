@@ -87,14 +87,13 @@ def read(path: Path) -> list[Event]:
         data = path.read_bytes()
     if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
         data = data.decode(encoding, "replace").encode()  # An editor has saved it as UTF-16.
-    lines = data.split(b"\n")
     events = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(data.splitlines(keepends=True), 1):
         try:
             if line.strip():
                 events.append(Event.from_dict(load_json(line)))
         except ValueError as error:
-            if any(rest.strip() for rest in lines[number:]):
+            if line.endswith((b"\n", b"\r")):  # A torn line has no line end.
                 raise FormatError(f"{path}, line {number}: {error}; mend that line") from None
     return events
 

@@ -41,7 +41,7 @@ class JsonlSink(Plugin):
     async def read(self, session_id: str) -> list[Event]:
         """Return the events in a session's file, for ``session.restore``. It needs no open bus.
 
-        A torn last line is left out. Damage before that raises `FormatError` with its line.
+        A torn last line is left out. Other damage raises `FormatError` with its line.
         """
         return await anyio.to_thread.run_sync(_logfile.read, self.path(session_id))
 

@@ -110,6 +110,7 @@ RESAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: text.replace("\n", "\n\n").encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }
@@ -125,11 +126,12 @@ async def test_a_file_that_an_editor_saved_reads_and_grows_like_a_clean_one(sink
     assert await sink.read("a") == log
 
 
-async def test_damage_before_the_last_line_is_refused_with_its_number(sink):
+@pytest.mark.parametrize("after", [0, 1])
+async def test_a_damaged_line_is_refused_with_its_number(sink, after):
     async with running(None, sink) as bus:
         await say(bus, "1", "2", "3")
     lines = sink.path("a").read_text().splitlines(keepends=True)
-    sink.path("a").write_text(lines[0] + "oops\n" + lines[2])
+    sink.path("a").write_text(lines[0] + "oops\n" + lines[2] * after)
     with pytest.raises(FormatError, match=r"a\.jsonl, line 2"):
         await sink.read("a")
     with pytest.raises(NotFoundError, match=r"b\.jsonl"):

@@ -158,6 +158,19 @@ async def test_forks_and_restores_are_not_counted_again(target, otel):
     assert (otel.started, otel.tokens()) == (6, {"input": 200, "output": 14})
 
 
+async def test_recovering_a_crashed_turn_opens_no_span_for_it(target, otel):
+    async with running(None) as source, running(target) as crashed:
+        await exchange(source.session("a"))
+        log = await source.session("a").history()
+        started = next(event.seq for event in log if event.type == "tool_started")
+        await crashed.session("a").restore(log[:started])
+    async with running(target, otel.plugin) as bus:
+        await exchange(bus.session("a"))
+        ends = [e.outcome for e in await bus.session("a").history() if e.type == "turn_ended"]
+    assert ends == ["abandoned", "completed"]
+    assert [span.attributes.get("error.type") for span in otel.spans] == [None] * 3
+
+
 async def test_usage_outside_a_reply_is_counted(otel):
     async with running(None, otel.plugin) as bus:
         session = bus.session("a")
