@@ -17,7 +17,7 @@ from benchmarks._measure import now
 from benchmarks._targets import summarise
 
 ROOT = Path(__file__).parent.parent
-_TIMEOUTS = {"tiny": 60, "full": 180}
+_TIMEOUTS = {"tiny": 120, "full": 240}
 _ORDER = (
     "modes scaling dispatch delivery appends opening disk idle startup stall reply following "
     "postgres redis"
