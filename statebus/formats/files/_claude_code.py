@@ -11,25 +11,30 @@ from typing import Any
 import attrs
 
 from statebus.formats._wire import ANTHROPIC, Json
-from statebus.formats.files._layout import Found
+from statebus.formats.files._layout import Found, history_key
 from statebus.formats.files._types import Node, as_name, first_of, keyword
 
 _SPOKEN = ("user", "assistant")
 _MARKS = frozenset(("parentUuid", "leafUuid", "isSidechain", "isSnapshotUpdate"))
-_SAYING = ("content", "text", "message", "messages", "data", "arguments", "output", "history")
+_BOOKKEEPING = ("summary", "progress", "attachment", "tag", "mode")
 
 
 def is_record(value: Any) -> bool:
     if not isinstance(value, dict) or "role" in value or "type" not in value:
         return False
-    if not _MARKS.isdisjoint(value):
+    if not _MARKS.isdisjoint(value) or ("uuid" in value and _is_sent_in_a_session(value)):
         return True
     if keyword(value["type"]) in _SPOKEN:
         is_named = not value.keys().isdisjoint(("uuid", "sessionId", "session_id"))
         return is_named and isinstance(value.get("message"), dict)
-    if "subtype" in value or "snapshot" in value:
-        return not value.keys().isdisjoint(("sessionId", "session_id", "messageId"))
-    return "sessionId" in value and ("operation" in value or value.keys().isdisjoint(_SAYING))
+    kind = keyword(value["type"])
+    is_bookkeeping = "-" in kind or kind in _BOOKKEEPING or "subtype" in value
+    is_named = not value.keys().isdisjoint(("sessionId", "session_id", "messageId"))
+    return is_bookkeeping and is_named and history_key(value) is None
+
+
+def _is_sent_in_a_session(value: Json) -> bool:
+    return "sessionId" in value and isinstance(value.get("message"), dict)
 
 
 @attrs.define(eq=False)

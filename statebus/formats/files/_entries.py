@@ -1,5 +1,6 @@
 """Near misses of the providers' formats, rewritten as entries that `from_request` reads."""
 
+import re
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -18,21 +19,29 @@ from statebus.formats.files._frameworks import (
 from statebus.formats.files._parts import (
     Calls,
     answered_id,
+    is_chat_call,
     result_block,
     result_content,
     rewrite_parts,
 )
-from statebus.formats.files._types import Node, first_of, keyword
+from statebus.formats.files._types import Node, Prompt, first_of, keyword
 
+#: The format of `Message.to_dict`.
+OURS = "statebus"
+#: Not a format: it keeps a `Prompt` from being read as the first entry of the history.
+PROMPT = "prompt"
+_OF_OUR_OWN = frozenset(("role", "content", "id", "source", "timestamp"))
 #: Fields that only Chat Completions has. Any that no provider has becomes the message's metadata.
 _CHAT_FIELDS = frozenset(
     ("name", "refusal", "audio", "annotations", "function_call", "cache_control")
 ) | {"reasoning", "reasoning_content", "reasoning_details"}
 _PLAIN_ROLES = ("user", "assistant", "system")
+_OF_A_RESULT = frozenset(("role", "content", "tool_call_id", "name"))
 _TIMES = ("timestamp", "created_at", "createdAt", "create_time", "created")
 _CHAT_PARTS = ("image_url", "input_audio", "file", "refusal")
 _RESPONSES_PARTS = ("input_text", "output_text", "input_image", "input_file")
 _MILLISECONDS_FROM = 1e11
+_UNREAD_TOOL_USE = re.compile(r"(?i)(tool|function)_?(call|invocation|result|output|use)s?$")
 _ABSENT = object()
 
 
@@ -47,10 +56,26 @@ class Entry(NamedTuple):
 
 def entries_of(node: Node, calls: Calls) -> list[Entry]:
     value = node.value
-    is_pair = type(value) is dict and len(value) == 2
-    if is_pair and type(value.get("content")) is str and value.get("role") in _PLAIN_ROLES:
-        return [Entry(value, None, node, {})]
+    if type(value) is Prompt:
+        return [_entry(dict(value), node, calls)._replace(format=PROMPT)]
+    if type(value) is dict and _is_exact(value):
+        return [Entry(value, CHAT if len(value) > 2 else None, node, {})]
+    if type(value) is dict and value.keys() >= _OF_OUR_OWN and isinstance(value["source"], dict):
+        return [Entry(value, OURS, node, {})]
     return [_entry(dict(one), node, calls) for one in unwrap(value)]
+
+
+def _is_exact(value: Json) -> bool:
+    """Whether this is one of the few forms that most messages have, which need no rewriting."""
+    role, is_text = value.get("role"), type(value.get("content")) is str
+    if len(value) == 2:
+        return is_text and role in _PLAIN_ROLES
+    if role == "tool":
+        call_id = value.get("tool_call_id")
+        return is_text and type(call_id) is str and call_id != "" and value.keys() <= _OF_A_RESULT
+    calls = value.get("tool_calls")
+    asks = role == "assistant" and len(value) == 3 and (is_text or value.get("content", 0) is None)
+    return asks and type(calls) is list and all(map(is_chat_call, calls))
 
 
 def _entry(rest: Json, node: Node, calls: Calls) -> Entry:
@@ -68,9 +93,12 @@ def _entry(rest: Json, node: Node, calls: Calls) -> Entry:
     if rest.pop("skipped_choices", False):
         node.report("skipped every choice of the response but the first")
     wire, format = _wire(rest, node, calls)
-    if rest:
-        options |= _take_usage(rest)
-        options["metadata"] = {k: v for k, v in rest.items() if v not in (None, "", [], {})}
+    options |= _take_usage(rest)
+    for key in filter(_UNREAD_TOOL_USE.search, rest):
+        if rest[key] and isinstance(rest[key], dict | list):
+            node.report(f"{key!r:.40} is kept as metadata, not read as tool calls or results")
+    if metadata := {key: item for key, item in rest.items() if item not in (None, "", [], {})}:
+        options["metadata"] = metadata
     return Entry(wire, format, node, options)
 
 

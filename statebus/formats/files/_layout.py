@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from statebus.formats._wire import ANTHROPIC, RESPONSES, Json
 from statebus.formats.files._frameworks import is_message, is_response, is_stream_event
-from statebus.formats.files._types import Node, as_name, first_of
+from statebus.formats.files._types import Node, Prompt, as_name, first_of
 
 SESSION_KEYS = ("session_id", "sessionId", "conversation_id", "conversationId", "thread_id")
 _LISTS = (
@@ -54,6 +54,8 @@ def find(node: Node, name: str, depth: int = 0) -> list[Found]:
     name = _own_id(value, name)
     if key := history_key(value):
         return [_request(node, key, name)]
+    if isinstance(value.get("mapping"), dict) and isinstance(value.get("current_node"), str):
+        return [Found(name, node, _shown_branch(node), None, _metadata(value))]
     found: list[Found] = []
     for key in value:
         if key not in _ANSWERS:
@@ -111,13 +113,29 @@ def _request(node: Node, key: str, name: str) -> Found:
     value, history = node.value, node.child(key)
     is_text = isinstance(history.value, str)
     entries = [_said("user", history)] if is_text else history.children()
-    prompts = [_said("system", node.child(key)) for key in _PROMPTS if value.get(key)]
+    prompts = [
+        node.child(key).holding(Prompt(role="system", content=value[key]))
+        for key in _PROMPTS
+        if value.get(key)
+    ]
     for other in value:
-        if other != key and other not in _ANSWERS and _holds_messages(value[other]):
+        if other not in (key, "choices", *_ANSWERS) and _holds_messages(value[other]):
             node.child(other).report(f"skipped: a second list of messages, beside {key!r}")
     is_responses = key == "input" or "instructions" in value
     hint = RESPONSES if is_responses else ANTHROPIC if "system" in value else None
     return Found(name, node, prompts + entries + _answers(node), hint, _metadata(value))
+
+
+def _shown_branch(node: Node) -> list[Node]:
+    """A ChatGPT export is a tree of messages, which names the leaf that was on the screen."""
+    others = {child.path[-1]: child for child in node.child("mapping").children()}
+    branch, key = [], node.value["current_node"]
+    while isinstance(key, str) and key in others and isinstance(others[key].value, dict):
+        branch.append(others.pop(key))
+        key = branch[-1].value.get("parent")
+    for other in others.values():
+        other.report("skipped: an abandoned branch")
+    return [step.child("message") for step in reversed(branch) if step.value.get("message")]
 
 
 def _answers(node: Node) -> list[Node]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from statebus.errors import InvalidValueError, NewerFormatError
 from statebus.events import Event
+from statebus.formats.files._entries import OURS
 from statebus.formats.files._types import Conversation, Node
 
 _EVENTS_AT_ONCE = 1000
@@ -52,4 +53,4 @@ class Logs:
     def flush(self) -> Iterator[Conversation]:
         runs, self._runs, self._held = self._runs, {}, 0
         for (session_id, _), (line, events) in runs.items():
-            yield Conversation(session_id, "jsonl", line, events=events)
+            yield Conversation(session_id, OURS, line, events=events)

@@ -34,8 +34,7 @@ def make_room(state: AppState, messages: Sequence[Message]) -> list[Message]:
         # The earlier import caught a reply half written.
         for message in reversed(stored[same:]):
             state.remove_message(message.id)
-    taken = {message.id for message in stored[:same]}
-    return [m.replace(id=None) if m.id in taken else m for m in messages[same:]]
+    return list(messages[same:])
 
 
 def _shared(stored: Sequence[Message], messages: Sequence[Message]) -> int:

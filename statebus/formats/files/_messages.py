@@ -1,36 +1,41 @@
 """A conversation's entries as messages that a session accepts, each result with its call."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from statebus import Block, Message, TextBlock, ToolResultBlock, ToolUseBlock
 from statebus.errors import InvalidValueError
 from statebus.formats import anthropic, openai_chat, openai_responses
 from statebus.formats._wire import ANTHROPIC, BAD_SHAPE, CHAT, RESPONSES
-from statebus.formats.files._entries import Entry, entries_of
+from statebus.formats.files._entries import OURS, PROMPT, Entry, entries_of
 from statebus.formats.files._parts import NO_ID, Calls
 from statebus.formats.files._types import Node
 from statebus.formats.openai_responses._read import is_from_model
 
-_READERS: dict[str, Callable[[object], list[Message]]] = {
+_READERS: dict[str, Callable[[Any], list[Message]]] = {
     ANTHROPIC: anthropic.from_request,
     CHAT: openai_chat.from_request,
     RESPONSES: openai_responses.from_request,
+    PROMPT: anthropic.from_request,
+    OURS: lambda dicts: [Message.from_dict(data) for data in dicts],
 }
+_INDEX = re.compile(r"^\w+\[0\]: ")
 
 
 def read_messages(nodes: Iterable[Node], hint: str | None = None) -> tuple[str, list[Message]]:
     """Return the main format and the messages. ``hint`` is the format if no entry shows one."""
     entries = list(_entries(nodes))
-    shown = Counter(entry.format for entry in entries if entry.format)
-    main = shown.most_common(1)[0][0] if shown else hint or CHAT
+    shown = Counter(entry.format for entry in entries if entry.format not in (None, PROMPT))
+    main = max(shown, key=shown.__getitem__, default=None) or hint or CHAT
     pairs = _Pairs()
     messages: list[Message] = []
     for format, run in itertools.groupby(entries, lambda entry: entry.format or main):
         for message, entry in _convert(format, list(run)):
             try:
-                message = _finished(message, entry, f"import-{len(messages) + 1}")
+                message = _with_options(message, entry) if entry.options else message
                 messages.append(pairs.fit(message, entry.node))
             except InvalidValueError as error:
                 entry.node.report(f"skipped: {_reason(error)}")
@@ -62,11 +67,11 @@ def _convert(format: str, entries: list[Entry]) -> Iterable[tuple[Message, Entry
     )
 
 
-def _is_readable(read: Callable[[object], list[Message]], entry: Entry) -> bool:
+def _is_readable(read: Callable[[Any], list[Message]], entry: Entry) -> bool:
     try:
         read([entry.wire])
     except BAD_SHAPE as error:
-        entry.node.report(f"skipped: {str(error).partition(': ')[2]:.300}")
+        entry.node.report(f"skipped: {_INDEX.sub('', _reason(error))}")
         return False
     return True
 
@@ -82,13 +87,12 @@ def _first_items(messages: Sequence[Message], entries: Sequence[Entry]) -> Itera
             at += 1
 
 
-def _finished(message: Message, entry: Entry, id: str) -> Message:
-    """Give a message its time, its metadata and an id that is the same at every reading."""
+def _with_options(message: Message, entry: Entry) -> Message:
     try:
-        return message.replace(id=id, **entry.options)
+        return message.replace(**entry.options)
     except InvalidValueError as error:
         entry.node.report(f"skipped the message's extra fields: {_reason(error)}")
-        return message.replace(id=id, **entry.options | {"metadata": None})
+        return message.replace(**entry.options | {"metadata": None})
 
 
 def _reason(error: Exception) -> str:
@@ -98,17 +102,23 @@ def _reason(error: Exception) -> str:
 
 
 class _Pairs:
-    """Follows which calls are open, as the session will."""
+    """Follows which ids are taken and which calls are open, as the session will."""
 
     def __init__(self) -> None:
         self._open: Counter[str] = Counter()
         self._latest: list[ToolUseBlock] = []
+        self._ids: set[str] = set()
 
     def fit(self, message: Message, node: Node) -> Message:
+        if message.id in self._ids:
+            raise InvalidValueError(f"the message id {message.id!r} came before")
+        self._ids.add(message.id)
         if message.role == "assistant":
             if calls := message.tool_calls:
                 self._latest = calls
                 self._open.update([call.id for call in calls])
+            return message
+        if not message.tool_results:
             return message
         blocks = [new for block in message.content for new in self._fitted(block, node)]
         if tuple(blocks) == message.content:

@@ -1,11 +1,12 @@
 """Content as frameworks save it, rewritten as the parts and blocks of the providers' formats."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from statebus.errors import FormatError
 from statebus.formats._wire import Json, as_object
-from statebus.formats.files._types import first_of
+from statebus.formats.files._types import first_of, keyword
 from statebus.values import dump_json, load_json
 
 #: Starts the id of a result that names no call. The tool's name follows, if the result gives it.
@@ -13,6 +14,8 @@ NO_ID = "?"
 _CALL_IDS = ("tool_call_id", "tool_call_ids", "call_id", "toolCallId", "tool_use_id", "toolUseId")
 _NAMES = ("name", "tool_name", "toolName")
 _ARGUMENTS = ("arguments", "args", "input", "parameters")
+_CONTENT = ("text", "image", "image_url", "document", "search_result", "file", "input_audio")
+_WIRE_TYPE = re.compile("[a-z0-9_]+")
 _RESULTS = ("content", "output", "result", "response")
 
 
@@ -25,10 +28,9 @@ class Calls:
     def chat(self, given: object) -> Json:
         """Return a Chat Completions call."""
         call = as_object(given, "a tool call")
-        inner = call.get("function")
-        is_wire = isinstance(inner, dict) and isinstance(inner.get("arguments"), str)
-        if (is_wire or call.get("type") == "custom") and type(call.get("id")) is str and call["id"]:
+        if is_chat_call(given):
             return dict(call)
+        inner = call.get("function")
         named = inner if isinstance(inner, dict) else call
         arguments = first_of(named, _ARGUMENTS)
         text = arguments if isinstance(arguments, str) else dump_json(arguments or {})
@@ -51,6 +53,14 @@ class Calls:
             return found
         self._minted += 1
         return f"call_imported_{self._minted}"
+
+
+def is_chat_call(call: Any) -> bool:
+    if type(call) is not dict or type(call.get("id")) is not str or not call["id"]:
+        return False
+    inner = call.get("function")
+    is_function = type(inner) is dict and type(inner.get("arguments")) is str
+    return is_function or call.get("type") == "custom"
 
 
 def answered_id(result: Any) -> str:
@@ -77,8 +87,8 @@ def result_content(value: object) -> Any:
 def _is_content_part(part: object) -> bool:
     if not isinstance(part, dict):
         return False
-    kinds = ("text", "image", "image_url", "document", "search_result", "file", "input_audio")
-    return part.get("type") in kinds or part.keys() == {"text"}
+    is_text = part.keys() == {"text"} or (part.get("block_type") == "text" and "text" in part)
+    return is_text or part.get("type") in _CONTENT
 
 
 def result_block(given: object) -> Json:
@@ -120,7 +130,18 @@ def _part(part: Any, calls: Calls, warn: Callable[[str], None]) -> Json | None:
         if kind == "thinking":
             return {"type": "thinking", "thinking": text}
         raise FormatError(f"a {kind!r:.40} part cannot be read")
-    if isinstance(kind, str) and ("-" in kind or not kind.islower()):
+    if not isinstance(kind, str):
+        raise FormatError(f"a part's type is {kind!r:.40}, not a string")
+    if keyword(kind) in (
+        *_CONTENT,
+        "thinking",
+        "tool_use",
+        "tool_result",
+        "input_text",
+        "output_text",
+    ):
+        part["type"] = keyword(kind)
+    elif not _WIRE_TYPE.fullmatch(kind):
         warn(f"a {kind!r:.40} part is no provider's; it is kept, but not as text or a tool call")
     return part  # type: ignore[no-any-return]
 

@@ -81,7 +81,9 @@ class Reading:
 
     def _all(self) -> Iterator[Conversation]:
         logs, transcript = Logs(), Transcript(self._stem)
+        # The conversations of the latest record wait, as the next may be a provider's response.
         held: list[Found] = []
+        held_at = 0
         for index, (number, node, session) in enumerate(_with_sessions(self.records)):
             value = node.value
             if value is UNREADABLE:
@@ -91,13 +93,14 @@ class Reading:
                 yield from logs.add(node)
             elif is_record(value):
                 transcript.add(node)
-            elif len(held) == 1 and is_response(value):
-                held[0].entries.append(node)
             elif _is_loose(value):
-                self._add_loose(session, node)
+                if len(held) == 1 and index == held_at + 1 and is_response(value):
+                    held[0].entries.append(node)
+                else:
+                    self._add_loose(session, node)
             elif found := find(node, self._name(number)):
                 yield from _read(held)
-                held = found
+                held, held_at = found, index
             elif self._loose and isinstance(value, dict) and "type" in value:
                 self._add_loose(session, node)
             else:

@@ -1,5 +1,6 @@
 """What reading a file gives, and where in the file each thing was."""
 
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,8 +28,8 @@ class Problem:
 class Conversation:
     """One conversation, which starts at ``line``. ``id`` is its own, or made from the file's name.
 
-    ``format`` is anthropic, openai_chat, openai_responses, claude_code or jsonl. A file in the last
-    holds logs: it gives ``events`` and no ``messages``, and a long log comes in several parts.
+    ``format`` is anthropic, openai_chat, openai_responses, claude_code or statebus. A statebus log
+    gives ``events`` and no ``messages``, and a long one comes in several parts.
     """
 
     id: str
@@ -72,6 +73,10 @@ class Node(NamedTuple):
         self.origin.report(self.line, f"{where.lstrip('.')}: {text}" if where else text)
 
 
+class Prompt(dict[str, Any]):
+    """A system message that stood beside the history, as ``system`` or ``instructions``."""
+
+
 def first_of(data: Mapping[str, Any], keys: Sequence[str]) -> Any:
     """Return the first of these fields that is there and is not null."""
     for key in keys:
@@ -81,8 +86,12 @@ def first_of(data: Mapping[str, Any], keys: Sequence[str]) -> Any:
 
 
 def keyword(value: object) -> str:
-    """Return a role or a type as it is compared: without case or surrounding space."""
-    return value.strip().lower() if isinstance(value, str) else ""
+    """Return a role or a type as it is compared: without case, width or what surrounds it."""
+    return (
+        unicodedata.normalize("NFKC", value[:80]).strip(" \t\n.:").lower()
+        if type(value) is str
+        else ""
+    )
 
 
 def as_name(value: object) -> str:

@@ -1,0 +1,118 @@
+"""Whatever a file holds, only statebus errors come out, and what is accepted can be used."""
+
+import asyncio
+import copy
+import json
+import os
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from statebus import StateBus, StateBusError
+from statebus.errors import FormatError
+from statebus.formats import anthropic, openai_chat, openai_responses
+from statebus.formats.files import import_file
+from tests.formats.files.support import CHAT, lines, save
+from tests.formats.files.test_claude_code import PARALLEL
+from tests.formats.files.test_frameworks import SAVED
+from tests.formats.files.test_importing import a_log
+from tests.formats.files.test_layouts import RESPONSES
+
+fuzz = settings(
+    max_examples=int(os.environ.get("STATEBUS_FUZZ_EXAMPLES", 200)),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+def places(value):
+    if isinstance(value, dict | list):
+        for step in list(value) if isinstance(value, dict) else range(len(value)):
+            yield value, step
+            yield from places(value[step])
+
+
+SEEDS = [
+    *SAVED.values(),
+    PARALLEL,
+    *([{"model": "m", "system": "s", "messages": CHAT, "response": r}] for r in RESPONSES.values()),
+    [
+        event.to_dict() | {"cursor": f"a.{event.seq}", "at": "2025-01-01T00:00:00+00:00"}
+        for event in asyncio.run(a_log(7))
+    ],
+]
+KEYS = sorted(
+    {step for _, step in places(SEEDS) if isinstance(step, str)}
+    | {"timestamp", "session_id", "metadata", "mapping", "current_node", "parent", "agentId"}
+)
+WORDS = sorted(
+    {p[s] for p, s in places(SEEDS[:-1]) if isinstance(p[s], str)} | {"", "\0", "\ud800"}
+)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(WORDS),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=4)
+    ),
+    max_leaves=6,
+)
+
+
+@st.composite
+def damaged(draw):
+    data = copy.deepcopy(draw(st.sampled_from(SEEDS)))
+    for _ in range(draw(st.integers(1, 4))):
+        spots = list(places(data))
+        if not spots:
+            break
+        parent, step = spots[draw(st.integers(0, len(spots) - 1))]
+        action = draw(st.sampled_from(["replace", "delete", "add"]))
+        if action == "delete":
+            del parent[step]
+        elif action == "add" and isinstance(parent, dict):
+            parent[draw(st.sampled_from(KEYS))] = draw(values)
+        else:
+            parent[step] = draw(values)
+    if isinstance(data, list) and draw(st.booleans()):
+        return "".join(json.dumps(item) + "\n" for item in data)
+    return json.dumps(data, indent=1)
+
+
+async def try_import(path):
+    async with StateBus() as bus:
+        try:
+            report = await import_file(bus, path, on_problem=str)
+        except FormatError as error:
+            assert path.name in str(error)
+            return
+        assert (await import_file(bus, path, on_problem=str)).added == 0
+        for session_id in report.sessions:
+            messages = (await bus.session(session_id).snapshot()).messages
+            for format in anthropic, openai_chat, openai_responses:
+                try:
+                    json.dumps(format.to_request(messages))
+                except StateBusError as error:
+                    assert str(error)
+
+
+@fuzz
+@given(damaged())
+def test_damaged_structure(tmp_path, text):
+    asyncio.run(try_import(save(tmp_path, text)))
+
+
+@fuzz
+@given(
+    st.sampled_from(
+        [lines(*PARALLEL), json.dumps({"messages": CHAT}, indent=1), lines(CHAT, CHAT)]
+    ),
+    st.sampled_from(["utf-8", "utf-16"]),
+    st.lists(st.tuples(st.floats(0, 1), st.integers(0, 40), st.binary(max_size=6)), max_size=4),
+)
+def test_damaged_bytes(tmp_path, text, encoding, edits):
+    data = bytearray(text.encode(encoding))
+    for place, length, new in edits:
+        start = int(place * len(data))
+        data[start : start + length] = new
+    asyncio.run(try_import(save(tmp_path, bytes(data))))
