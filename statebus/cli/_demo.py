@@ -126,9 +126,7 @@ class _Show:
 
     def _introduce(self, state: ImmutableState) -> None:
         note = self.screen.note
-        note(
-            f"Plugins: TokenCounter, EventLogger and JsonlSink. Logs go to {_LOGS}/", "dim"
-        )
+        note(f"Plugins: TokenCounter, EventLogger and JsonlSink. Logs go to {_LOGS}/", "dim")
         if state.messages:
             note(f"Resuming session {_SESSION!r}, with {counted(len(state.messages), 'message')}.")
         if state.turn_id is not None:

@@ -16,7 +16,7 @@ from statebus import (
     estimate_tokens,
 )
 from statebus.cli import _demo_script as script
-from statebus.cli._demo_tools import TIMEOUT, TOOLS, cancel_unfinished_tasks
+from statebus.cli._demo_tools import TIMEOUTS, TOOLS, cancel_unfinished_tasks
 
 #: The metadata key of the demo's own sessions. It writes to no others, whatever the store holds.
 MARK = "scripted_demo"
@@ -32,7 +32,7 @@ async def answer(turn: Turn) -> None:
         if state.pending_calls:
             async with anyio.create_task_group() as tasks:
                 for call in state.pending_calls:
-                    tasks.start_soon(turn.run_tool, call, TOOLS[call.name], TIMEOUT)
+                    tasks.start_soon(turn.run_tool, call, TOOLS[call.name], TIMEOUTS.get(call.name))
         else:
             await _reply(turn, _WINDOW.select(state))
 

@@ -11,7 +11,7 @@ import anyio
 
 from statebus import AppState, Task, current_tool
 
-TIMEOUT = 1.2
+TIMEOUTS = {"check_trams": 1.5}
 _SKIES = ("clear", "breezy", "overcast", "bright after early rain")
 _SIGHTS = ("the old town", "the covered market", "the botanical garden", "the museum of maps")
 _OPERATORS: dict[type, Callable[..., float]] = {

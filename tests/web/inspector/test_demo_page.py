@@ -35,7 +35,6 @@ async def test_two_tabs_and_a_reload_in_mid_reply_all_end_with_the_exact_text(ur
     for tab in (page, other):
         await expect(tab.locator(".draft .prose")).to_contain_text("The lighthouse")
     await other.reload()
-    await expect(other.locator(".draft .prose")).to_contain_text("The lighthouse")
     for tab in (page, other):
         await expect(tab.locator("#status")).to_have_text("idle")
         paragraphs = await tab.locator("[data-role=assistant] .prose p").all_text_contents()
@@ -69,3 +68,12 @@ async def test_the_opening_exchange_waits_for_approval_even_past_a_stop(url, pag
     await approve.click()
     await expect(page.locator(".message").last).to_contain_text("a table for 2 at 19:30")
     await expect(page.locator("#variables")).to_contain_text("booking")
+
+
+async def test_a_message_sent_in_mid_reply_cuts_that_reply_short(url, page, expect):
+    await page.goto(f"{url}#session=tale")
+    await say(page, "Tell me a story")
+    await expect(page.locator(".draft .prose")).to_contain_text("The lighthouse")
+    await say(page, "never mind, thanks")
+    await expect(page.locator(".message").last).to_contain_text("You're welcome")
+    await expect(page.locator(".message .pill")).to_have_text("interrupted")

@@ -23,6 +23,8 @@ async def test_sessions_and_their_state_follow_another_process(app, url, page, e
         await expect(page.get_by_text("Pondering")).to_be_visible()
         await reply.text("Half")
         await expect(page.locator(".draft .prose")).to_have_text("Half")
+        await page.reload()
+        await expect(page.locator(".draft .prose")).to_have_text("Half")
         await reply.text(" and whole")
     await expect(page.locator(".message:not(.draft) .prose")).to_have_text("Half and whole")
     await expect(page.locator("#composer")).to_be_hidden()

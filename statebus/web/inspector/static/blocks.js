@@ -31,7 +31,9 @@ export function contentOf(block) {
       return image(block);
     case "tool_result":
       if (typeof block.content === "string") return code(block.content);
-      return block.content.map((part) => (part.type === "text" ? code(part.text) : contentOf(part)));
+      return block.content.map((part) =>
+        part.type === "text" ? code(part.text) : contentOf(part),
+      );
     default:
       return code(json(block));
   }

@@ -19,7 +19,12 @@ export function drawComposer(current, chat) {
   form.hidden = !accepted.has(inspection) || inspection.seq !== null;
   byId("new").hidden = !chat;
   redraw(byId("suggestions"), [chat], (box) =>
-    fill(box, chat?.suggestions.map((text) => h("button", { type: "button", onclick: () => send(text) }, text))),
+    fill(
+      box,
+      chat?.suggestions.map((text) =>
+        h("button", { type: "button", onclick: () => send(text) }, text),
+      ),
+    ),
   );
   return !form.hidden;
 }

@@ -60,7 +60,11 @@ export function reconcile(parent, items, { key, create, update }) {
 export function clipped(text, limit, draw) {
   if (text.length <= limit) return draw(text);
   const expand = () => fill(box, h("pre", {}, text));
-  const more = h("button", { onclick: expand }, `Show all ${text.length.toLocaleString()} characters`);
+  const more = h(
+    "button",
+    { onclick: expand },
+    `Show all ${text.length.toLocaleString()} characters`,
+  );
   const box = h("div", {}, draw(`${text.slice(0, limit)}…`), more);
   return box;
 }

@@ -20,7 +20,8 @@ export function drawHeader(inspection) {
   byId("stop").onclick = () => inspection.session.cancel().catch(report);
 }
 
-const facts = (view) => `${count(view.message_count, "message")} · ${count(view.token_count, "token")}`;
+const facts = (view) =>
+  `${count(view.message_count, "message")} · ${count(view.token_count, "token")}`;
 
 export function drawBlank(inspection, storeIsEmpty, canChat) {
   const [title, text] = blankText(inspection, storeIsEmpty, canChat) ?? [];
@@ -35,13 +36,22 @@ export function drawBlank(inspection, storeIsEmpty, canChat) {
 
 function blankText(inspection, storeIsEmpty, canChat) {
   if (!inspection) {
-    return storeIsEmpty ? ["No sessions yet", "The first one opens here when your app writes to it."] : null;
+    return storeIsEmpty
+      ? ["No sessions yet", "The first one opens here when your app writes to it."]
+      : null;
   }
   const { view, seq } = inspection;
-  if (inspection.unreadable && seq === null) return ["This session is damaged", inspection.chart.damage];
-  if (!view.cursor || view.message_count || view.draft) return null;
-  if (seq !== null) return ["No messages at this point", "Move the slider to the right to see them come."];
-  if (canChat) return ["A new conversation", "Write below. The model is scripted; all else is real."];
+  if (inspection.unreadable && seq === null)
+    return ["This session is damaged", inspection.chart.damage];
+  if (!view.cursor) return view.connection === "connecting" ? ["Opening…", ""] : null;
+  if (view.message_count || view.draft) return null;
+  if (seq !== null)
+    return ["No messages at this point", "Move the slider to the right to see them come."];
+  if (canChat)
+    return ["A new conversation", "Write below. The model is scripted; all else is real."];
   if (view.seq) return ["No messages", "This session has events, but nothing in its transcript."];
-  return ["No such session", "It was deleted, or has not been written to yet. This page keeps watch."];
+  return [
+    "No such session",
+    "It was deleted, or has not been written to yet. This page keeps watch.",
+  ];
 }

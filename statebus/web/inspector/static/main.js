@@ -31,6 +31,7 @@ function draw() {
     followRoute();
   }
   document.body.classList.toggle("no-session", !inspection);
+  document.body.classList.toggle("no-state", !inspection?.view.cursor);
   list.draw(inspection?.id);
   drawNotices();
   drawHeader(inspection);
@@ -58,7 +59,8 @@ function connectionTrouble() {
     return "The inspector was restarted and has a new token. Open the link that it printed.";
   }
   if (list.failure?.status) return "The store cannot be read just now. Trying again…";
-  if (list.failure || connection === "reconnecting") return "The connection was lost. Trying again…";
+  if (list.failure || connection === "reconnecting")
+    return "The connection was lost. Trying again…";
   return connection === "refused" ? "This is not a valid session id." : null;
 }
 

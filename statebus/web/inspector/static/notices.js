@@ -11,7 +11,8 @@ export function notice(name, text, { tone = "warn", label, action } = {}) {
     strips.delete(name);
     return;
   }
-  if (!strips.has(name)) strips.set(name, byId("notices").appendChild(h("div", { class: "notice" })));
+  if (!strips.has(name))
+    strips.set(name, byId("notices").appendChild(h("div", { class: "notice" })));
   redraw(strips.get(name), [text, tone], (strip) => {
     strip.dataset.tone = tone;
     fill(strip, h("p", {}, text), label && h("button", { onclick: action }, label));

@@ -47,11 +47,15 @@ export class SessionList {
     const shown = this.#matches();
     reconcile(byId("sessions"), shown, {
       key: (info) => info.id,
-      create: ({ id }) => h("li", {}, h("a", { href: linkTo(id), title: id }, h("b", {}, id), h("small"))),
+      create: ({ id }) =>
+        h("li", {}, h("a", { href: linkTo(id), title: id }, h("b", {}, id), h("small"))),
       update: (item, info) => {
         item.className = secondsSince(info.updated_at) < 3 ? "fresh" : "";
         item.firstChild.setAttribute("aria-current", info.id === openId);
-        setText(item.querySelector("small"), `${count(info.seq, "event")} · ${ago(info.updated_at)}`);
+        setText(
+          item.querySelector("small"),
+          `${count(info.seq, "event")} · ${ago(info.updated_at)}`,
+        );
       },
     });
     byId("more-sessions").hidden = !this.#hasMore;

@@ -11,7 +11,9 @@ export function drawState(view) {
   redraw(byId("tokens"), [view.tokens_by_role, view.usage, view.context_size], (box) =>
     fill(box, tokens(view)),
   );
-  redraw(byId("tasks"), [view.tasks], (box) => drawRows(box, view.tasks, (t) => task(t, view.tasks)));
+  redraw(byId("tasks"), [view.tasks], (box) =>
+    drawRows(box, view.tasks, (t) => task(t, view.tasks)),
+  );
   for (const name of ["variables", "metadata"]) {
     redraw(byId(name), [view[name]], (box) => drawRows(box, Object.entries(view[name]), entry));
   }
@@ -22,7 +24,8 @@ export function drawState(view) {
 }
 
 function drawRows(box, items, draw) {
-  const hint = items.length > MOST ? `${number(items.length - MOST)} older ones are not shown.` : "";
+  const hint =
+    items.length > MOST ? `${number(items.length - MOST)} older ones are not shown.` : "";
   const rows = items.slice(-MOST).map(draw);
   fill(box, (hint || !rows.length) && h("p", { class: "hint" }, hint || "None"), rows);
 }
@@ -40,12 +43,23 @@ function tokens({ token_count, tokens_by_role, usage, context_size }) {
     "output, all calls": usage.output_tokens,
     "read from cache": usage.cache_read_tokens,
   }).filter(([, amount]) => amount);
-  const figure = (name, amount, role) => [h("dt", { "data-series": role }, name), h("dd", {}, number(amount))];
+  const figure = (name, amount, role) => [
+    h("dt", { "data-series": role }, name),
+    h("dd", {}, number(amount)),
+  ];
   return [
     h("p", { class: "total" }, h("b", {}, number(token_count)), " in the transcript"),
     h("div", { class: "shares" }, shares),
-    h("dl", { class: "figures" }, roles.map(([role, amount]) => figure(role, amount, role))),
-    h("dl", { class: "figures" }, spent.map(([name, amount]) => figure(name, amount))),
+    h(
+      "dl",
+      { class: "figures" },
+      roles.map(([role, amount]) => figure(role, amount, role)),
+    ),
+    h(
+      "dl",
+      { class: "figures" },
+      spent.map(([name, amount]) => figure(name, amount)),
+    ),
   ];
 }
 

@@ -20,7 +20,9 @@ export function drawTimeline(current) {
   setText(byId("head"), `of ${number(head)}`);
   byId("live").setAttribute("aria-pressed", seq === null);
   byId("fork").disabled = !position || inspection.unreadable;
-  redraw(chart, [inspection.chart, head, position], () => drawChart(inspection.chart.points, head, position));
+  redraw(chart, [inspection.chart, head, position], () =>
+    drawChart(inspection.chart.points, head, position),
+  );
 }
 
 function drawChart(points, head, position) {
@@ -31,7 +33,10 @@ function drawChart(points, head, position) {
   // Each area reaches down to the axis, so the tallest is drawn first.
   const areas = ROLES.map((role, layer) => {
     const steps = points.map((point) => `H${x(point[0])}V${y(below(point, layer + 1))}`);
-    return shape("path", { "data-series": role, d: `M0 ${HEIGHT}${steps.join("")}H${WIDTH}V${HEIGHT}Z` });
+    return shape("path", {
+      "data-series": role,
+      d: `M0 ${HEIGHT}${steps.join("")}H${WIDTH}V${HEIGHT}Z`,
+    });
   }).reverse();
   fill(chart, areas, shape("rect", { x: x(position), width: WIDTH, height: HEIGHT }));
   chart.setAttribute("aria-label", `Tokens over the log, at most ${number(peak)}`);

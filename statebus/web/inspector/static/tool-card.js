@@ -19,7 +19,12 @@ const TONES = {
 };
 
 export const createCard = () =>
-  h("div", { class: "tool" }, h("details", {}, h("summary"), h("dl")), h("div", { class: "actions" }));
+  h(
+    "div",
+    { class: "tool" },
+    h("details", {}, h("summary"), h("dl")),
+    h("div", { class: "actions" }),
+  );
 
 /** `session` is given only in the present, where a call can be answered. */
 export function updateCard(card, call, { results, openCalls, session }) {

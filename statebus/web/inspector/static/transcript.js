@@ -31,7 +31,8 @@ export function drawTranscript(current) {
 }
 
 function draw() {
-  const anchor = held !== null && [...list.children].find((row) => row.offsetTop >= scroller.scrollTop);
+  const anchor =
+    held !== null && [...list.children].find((row) => row.offsetTop >= scroller.scrollTop);
   const before = anchor && anchor.offsetTop;
   placeRows();
   if (held === null) scroller.scrollTop = scroller.scrollHeight;
@@ -46,7 +47,10 @@ function placeRows() {
   rows = paired.rows;
   if (view?.draft) {
     const { draft, message_count } = view;
-    rows = [...rows, { message: draft, blocks: draft.content, index: message_count, isDraft: true }];
+    rows = [
+      ...rows,
+      { message: draft, blocks: draft.content, index: message_count, isDraft: true },
+    ];
   }
   start = held === null ? -1 : rows.findIndex((row) => row.index >= held);
   if (start < 0) [held, start] = [null, Math.max(rows.length - WINDOW, 0)];
