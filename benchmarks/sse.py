@@ -4,8 +4,8 @@
 
 Each sample has a fresh uvicorn, and the two subjects take turns. statebus commits each message to
 the memory store, folds it and sends it with its patch; the peer encodes a small dict once and puts
-it in a queue for each client. A message holds the time just before it was written. In the paced
-run every event is a write of its own to each client; in the burst a server may send several at once.
+it in a queue for each client. A message holds the time just before it was written. When paced,
+every event is a write of its own to each client; in the burst a server may send several at once.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import asyncio
 import json
 import re
 import resource
+import signal
 import socket
 import statistics
 import subprocess
@@ -35,7 +36,9 @@ from statebus.web import create_app
 
 STAMP = re.compile(rb"<(\d+)>")
 #: Seconds between paced events.
-PACE = 0.2
+PACE = 0.25
+#: Seconds after which a sample fails, and its server stops whatever became of this process.
+DEADLINE = 120
 
 
 class Size(NamedTuple):
@@ -45,7 +48,7 @@ class Size(NamedTuple):
     samples: int
 
 
-FULL, TINY = Size(1000, 20, 100, 5), Size(20, 2, 10, 1)
+FULL, TINY = Size(1000, 10, 40, 5), Size(20, 2, 10, 1)
 
 
 def statebus_app():
@@ -89,6 +92,7 @@ SUBJECTS = {"statebus": statebus_app, "sse-starlette": peer_app}
 
 
 def serve(subject, descriptor):
+    signal.alarm(DEADLINE)
     route, publish, lifespan = SUBJECTS[subject]()
 
     async def write(request):
@@ -149,10 +153,11 @@ async def measure(port, server, size):
         return len(delays) / (time.perf_counter() - began), len(delays) / cpu
 
     try:
-        async with asyncio.timeout(120):
+        async with asyncio.timeout(DEADLINE):
             await join(1)
             before = server.memory_info().rss
             await join(size.clients - 1)
+            await deliver(1, 0)  # To warm up.
             _, paced_cpu = await deliver(size.paced, PACE)
             p99 = statistics.quantiles(delays, n=100, method="inclusive")[-1] / 1e6
             burst, burst_cpu = await deliver(size.burst, 0)

@@ -59,8 +59,8 @@ export function openSession(id, options = {}) {
     if (options.onEvent) guarded(() => options.onEvent(event, view));
   }
 
-  /** Read one connection to its end. Returns only if that came in good order. */
-  async function listen(stopped, onData) {
+  /** Read one connection to its end. */
+  async function listen(stopped) {
     const attempt = new AbortController();
     const abort = () => attempt.abort();
     let watchdog;
@@ -80,7 +80,6 @@ export function openSession(id, options = {}) {
       for await (const events of batches(response.body)) {
         alive();
         for (const event of events) if (!stopped.aborted) receive(event);
-        onData();
         if (events.length) publish();
         // A rewind can take away every message that this client had loaded.
         if (view.first_index && !view.messages.length) loadEarlier().catch(() => {});
@@ -96,12 +95,15 @@ export function openSession(id, options = {}) {
     let failures = 0;
     while (!stopped.aborted) {
       let connection = "reconnecting";
+      const [cursor, began] = [view.cursor, Date.now()];
       try {
-        await listen(stopped, () => (failures = 0));
+        await listen(stopped);
       } catch (error) {
         if (!mayPass(error)) connection = "refused";
       }
       if (stopped.aborted) return;
+      // A stream that ends at once with no news has failed too, though the server accepted it.
+      if (view.cursor !== cursor || Date.now() - began > LONGEST_PAUSE) failures = 0;
       if (view.connection !== connection) publish({ connection });
       if (connection === "refused") return;
       await pause(failures++, stopped);

@@ -106,17 +106,15 @@ class Worker:
 
 
 class Events:
-    """The frames of a response. ``id`` is that of the latest, and ``comments`` counts those."""
+    """The frames of a response. ``id`` is that of the latest."""
 
     def __init__(self, response):
         self.response = response
         self._lines = response.aiter_lines()
         self.id = None
-        self.comments = 0
 
     async def line(self):
         line = await anext(self._lines)
-        self.comments += line.startswith(":")
         if line.startswith("id: "):
             self.id = line[4:]
         return line

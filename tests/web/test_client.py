@@ -10,7 +10,7 @@ from statebus import Message, ToolUseBlock
 from statebus.web import Show, create_app
 from tests.conftest import ROOT
 from tests.web.story import edit_at_random, tell_all
-from tests.web.support import anyone, http, serving, until
+from tests.web.support import anyone, events, http, serving, until
 
 pytestmark = pytest.mark.anyio
 
@@ -89,7 +89,8 @@ async def test_a_stream_cut_after_each_event_ends_equal_to_the_server(page, open
     async with serving(apps[0]) as one, serving(second) as two, http(one) as client:
         await page.goto(f"{one}/client.d.ts")
         await page.expose_function("writeStory", write_story)
-        result = await read(page, f"({CUT_EVERYWHERE})({json.dumps([one, two])})")
+        async with events(client):  # So one worker resumes from memory, and the other from the log.
+            result = await read(page, f"({CUT_EVERYWHERE})({json.dumps([one, two])})")
         server = (await client.get("/sessions/s")).json()
     assert result["seen"] == list(range(server["seq"] + 1))
     assert exactly(result["view"]) == exactly(server)

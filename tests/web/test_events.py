@@ -89,8 +89,9 @@ async def test_deleting_a_session_ends_its_streams(bus, serve):
 
 async def test_a_silent_stream_gets_heartbeats(open_bus, serve):
     async with events(await serve(await open_bus(), heartbeat=0.02)) as stream:
-        while stream.comments < 3:
-            await stream.line()
+        await anext(stream)
+        with anyio.fail_after(10):
+            assert [await stream.line() for _ in range(7)] == ["", ":"] * 3 + [""]
 
 
 async def test_each_event_is_encoded_once_and_leavers_leave_nothing(open_bus, serve, monkeypatch):
