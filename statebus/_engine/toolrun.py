@@ -45,6 +45,7 @@ class RunningTool:
         self.turn = turn
         self.session = turn.session
         self._returned = False
+        self._outer: RunningTool | None = RUNNING.get()
         self._files = files_of(turn._core, turn._live)
 
     @property

@@ -158,10 +158,12 @@ class Turn(Handle):
 
     def _is_nested(self) -> bool:
         """Whether the turn that holds the session is waiting for this task, or for this tool."""
-        holder, tool = self._live.turn_task, RUNNING.get()
-        if holder is not None and tool is not None and not tool._returned:
-            return tool.turn._live is self._live and tool.turn._lease.held
-        return holder == anyio.get_current_task().id
+        tool = RUNNING.get()
+        while tool is not None and not tool._returned:
+            if tool.turn._live is self._live and tool.turn._lease.held:
+                return True
+            tool = tool._outer
+        return self._live.turn_task == anyio.get_current_task().id
 
     def _interrupt(self, state: AppState) -> None:
         turns.check_unused(state._root, self.id)

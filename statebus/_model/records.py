@@ -27,7 +27,7 @@ def seal(data: object, seq: int) -> bytes:
 
 def unseal(record: bytes, seq: int) -> Any:
     body = record[8:]
-    if int(record[:8], 16) != zlib.crc32(body, seq & 0xFFFFFFFF):
+    if record[:8] != b"%08x" % zlib.crc32(body, seq & 0xFFFFFFFF):
         raise ValueError("its checksum does not match")
     return load_tagged(body)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from statebus import Message, StateBus
-from statebus.web.inspector._history import Histories
+from statebus.web._inspector._history import Histories
 
 pytestmark = pytest.mark.anyio
 

@@ -1,0 +1,102 @@
+"""A session's past: its state at any seq, and how its tokens grew.
+
+Each log is folded once. Immutable states share their structure, so keeping one for every page of
+events costs little, and the state at any seq is then at most one page away.
+"""
+
+import functools
+from collections import OrderedDict
+
+import anyio
+
+from statebus import ImmutableState, Session
+from statebus.errors import (
+    CorruptLogError,
+    InvalidValueError,
+    NewerFormatError,
+    NotFoundError,
+    StateBusError,
+)
+
+_STRIDE = 250
+_CHART_POINTS = 400
+_SESSIONS_KEPT = 4
+
+#: A seq, and the user, assistant and system tokens of the transcript from there on.
+Point = tuple[int, ...]
+
+
+class History:
+    """One log. If a record is damaged, this holds all that comes before it, and ``damage``."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._lock = anyio.Lock()
+        self._latest = ImmutableState(session.id)
+        self._marks = [self._latest]
+        self._points: list[Point] = [(0, 0, 0, 0)]
+        self.damage: StateBusError | None = None
+
+    @property
+    def seq(self) -> int:
+        return self._latest.seq
+
+    async def catch_up(self, head: int) -> None:
+        async with self._lock:
+            self.damage = None
+            try:
+                await self._fold_to(head)
+            except CorruptLogError as error:
+                self.damage = error
+                await self._fold_to(error.seq - 1)
+            except (InvalidValueError, NewerFormatError) as error:
+                self.damage = error
+
+    async def state_at(self, seq: int) -> ImmutableState:
+        if seq > self.seq:
+            raise self.damage or NotFoundError(f"the log ends at seq {self.seq}, not {seq}")
+        mark = self._marks[seq // _STRIDE]
+        events = await self._session.history(mark.cursor, seq - mark.seq)
+        return functools.reduce(ImmutableState.apply, events, mark)
+
+    def chart(self) -> list[Point]:
+        """Return the points at which the tokens changed, thinned to what a chart can show."""
+        step = -(-len(self._points) // _CHART_POINTS)
+        return [*self._points[:-1:step], self._points[-1]]
+
+    async def _fold_to(self, head: int) -> None:
+        while self.seq < head:
+            limit = min(_STRIDE, head - self.seq)
+            events = await self._session.history(self._latest.cursor, limit)
+            if not events:
+                return
+            for event in events:
+                self._note(self._latest.apply(event))
+
+    def _note(self, state: ImmutableState) -> None:
+        self._latest = state
+        if state.seq % _STRIDE == 0:
+            self._marks.append(state)
+        tokens = tuple(state.tokens_by_role[role] for role in ("user", "assistant", "system"))
+        if tokens != self._points[-1][1:]:
+            self._points.append((state.seq, *tokens))
+
+
+class Histories:
+    """The histories of the few sessions that were looked at last."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[object, History] = OrderedDict()
+
+    async def of(self, session: Session) -> History:
+        info = await session.info()
+        if info is None:
+            return History(session)
+        # The creation time tells a session from an earlier one that had its id.
+        key = (session.id, info.created_at)
+        history = self._kept.setdefault(key, History(session))
+        self._kept.move_to_end(key)
+        if len(self._kept) > _SESSIONS_KEPT:
+            self._kept.popitem(last=False)
+        await history.catch_up(info.seq)
+        return history
