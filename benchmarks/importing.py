@@ -1,7 +1,6 @@
 """Importing JSON Lines into SQLite: messages a second, and memory as the file grows."""
 
 import argparse
-import asyncio
 import itertools
 import json
 import subprocess
@@ -12,8 +11,6 @@ from pathlib import Path
 from benchmarks._measure import US, Row, database, expect, now, row, texts
 from benchmarks._report import figures
 from benchmarks._targets import Target, summarise
-from statebus import StateBus
-from statebus.formats.files import import_file
 
 CHAT, AGENT = "Import, chat messages", "Import, 40% tool calls and results"
 SMALL, LARGE = "Import, peak memory", "Import, peak memory for ten times the file"
@@ -32,36 +29,28 @@ statebus.cli.main()
 
 
 def run(tiny: bool) -> list[Row]:
-    count, rounds = (2, 1) if tiny else (500, 5)
+    count, rounds = (1, 1) if tiny else (300, 3)
+    chat = [_import(count * 10, tools=False) for _ in range(rounds)]
+    agent = [_import(count * 10, tools=True) for _ in range(rounds)]
     return [
-        row(CHAT, US, "messages/s", [_rate(count, tools=False) for _ in range(rounds)]),
-        row(AGENT, US, "messages/s", [_rate(count, tools=True) for _ in range(rounds)]),
-        row(SMALL, US, "MB", [_peak(count)]),
-        row(LARGE, US, "MB", [_peak(count * 10)]),
+        row(CHAT, US, "messages/s", [rate for rate, _ in chat]),
+        row(AGENT, US, "messages/s", [rate for rate, _ in agent]),
+        row(SMALL, US, "MB", [_import(count, tools=True)[1]]),
+        row(LARGE, US, "MB", [peak for _, peak in agent]),
     ]
 
 
-def _rate(conversations: int, *, tools: bool) -> float:
-    async def timed(store: Path, file: Path) -> float:
-        start = now()
-        async with StateBus(store) as bus:
-            report = await import_file(bus, file)
-        seconds = now() - start
-        expect("the messages", (report.added, report.problems), (conversations * _LENGTH, 0))
-        return report.added / seconds
-
+def _import(conversations: int, *, tools: bool) -> tuple[float, float]:
+    """Return the rate and the peak memory of the whole command, its start included."""
     with database() as store:
-        return asyncio.run(timed(store, _write(store.parent, conversations, tools)))
-
-
-def _peak(conversations: int) -> float:
-    with database() as store:
-        file = _write(store.parent, conversations, tools=True)
+        file = _write(store.parent, conversations, tools)
         command = [sys.executable, "-c", _COMMAND, "import", file, "--store", store, "--json"]
+        start = now()
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    report, kibibytes = output.splitlines()
-    expect("the messages", json.loads(report)["added"], conversations * _LENGTH)
-    return int(kibibytes) * 1024 / 1e6
+        seconds = now() - start
+    report, kibibytes = map(json.loads, output.splitlines())
+    expect("the messages", (report["added"], report["problems"]), (conversations * _LENGTH, 0))
+    return report["added"] / seconds, kibibytes * 1024 / 1e6
 
 
 def _write(folder: Path, conversations: int, tools: bool) -> Path:

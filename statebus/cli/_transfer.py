@@ -1,5 +1,7 @@
 """``statebus import`` and ``statebus export``."""
 
+import gc
+
 import click
 
 from statebus import StateBus
@@ -73,6 +75,8 @@ def import_(
         async with StateBus(store, max_idle_sessions=IDLE_SESSIONS) as bus:
             return all([await import_one(bus, path) for path in files])
 
+    # Importing makes millions of objects and next to no cycles, so the collector can run seldom.
+    gc.set_threshold(50_000)
     if not run(import_all):
         raise click.exceptions.Exit(1)
 

@@ -71,10 +71,13 @@ class Reading:
     def conversations(self) -> Generator[Conversation, None, None]:
         """Problems wait for the next conversation, so that a file of junk gives just one error."""
         found = False
-        for conversation in self._all():
-            found = True
-            self._hand_over_problems()
-            yield conversation
+        try:
+            for conversation in self._all():
+                found = True
+                self._hand_over_problems()
+                yield conversation
+        except RecursionError:  # The parser takes more depth than comparing or printing does.
+            raise FormatError(f"{self._source.name} is nested past the limit of 100") from None
         if not found:
             raise self._nothing_readable()
         self._hand_over_problems()

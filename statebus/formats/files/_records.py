@@ -89,7 +89,7 @@ class Records:
         with self._source.text() as file:
             lines = Records(self._source, self._report)._lines(file)
             later = (text for at, text in lines if at > number)
-            return not next(later, "").startswith('{"')
+            return not _is_whole_object(self._checked(next(later, ""), number))
 
     def _document(
         self, file: io.TextIOWrapper, first: str, number: int
@@ -205,6 +205,13 @@ def _is_unfinished(line: str) -> bool:
     except (RecursionError, ValueError):
         pass
     return False
+
+
+def _is_whole_object(line: str) -> bool:
+    try:
+        return isinstance(load_json(line), dict)
+    except InvalidValueError:
+        return False
 
 
 def _width(file: io.TextIOWrapper) -> int:

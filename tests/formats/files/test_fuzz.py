@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from statebus import StateBus, StateBusError
-from statebus.errors import FormatError
+from statebus.errors import ConflictError, FormatError
 from statebus.formats import anthropic, openai_chat, openai_responses
 from statebus.formats.files import import_file
 from tests.formats.files.support import CHAT, lines, save
@@ -83,7 +83,7 @@ async def try_import(path):
     async with StateBus() as bus:
         try:
             report = await import_file(bus, path, on_problem=str)
-        except FormatError as error:
+        except (ConflictError, FormatError) as error:
             assert path.name in str(error)
             return
         assert (await import_file(bus, path, on_problem=str)).added == 0

@@ -6,6 +6,7 @@ import tracemalloc
 
 import pytest
 
+from statebus.errors import FormatError
 from statebus.formats.files import read_file
 from tests.formats.files.support import CHAT, OUTLINE, lines, outline, read, save, user
 
@@ -55,6 +56,12 @@ def test_a_message_nested_too_deeply_costs_only_itself(tmp_path, depth):
     (found,), [(line, text)] = read(save(tmp_path, lines(*CHAT) + message))
     assert (outline(found.messages), line) == (OUTLINE, 5)
     assert "nested" in text
+
+
+def test_depth_in_any_field_raises_no_error_but_ours(tmp_path):
+    record = f'{{"type": {"[" * 1010}{"]" * 1010}, "parentUuid": null, "message": {{}}}}'
+    with pytest.raises(FormatError, match=r"chat\.json"):
+        read(save(tmp_path, "[]\n" + record))
 
 
 @pytest.mark.parametrize("by_message", [False, True])

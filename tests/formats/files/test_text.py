@@ -14,6 +14,7 @@ LAYOUTS = {
     "indented": json.dumps({"messages": CHAT}, indent=2, ensure_ascii=False),
     "one line": json.dumps(CHAT, ensure_ascii=False),
     "an item a line": "[\n" + ",\n".join(lines(*CHAT).splitlines()) + "\n]",
+    "wrapped by hand": '{"messages": [' + ",\n".join(lines(*CHAT).splitlines()) + "]}",
     "a message a line": lines(*CHAT),
     "indented, one after another": "\n".join(json.dumps(message, indent=1) for message in CHAT),
 }
