@@ -314,7 +314,8 @@ async def ready():
 async def race(fn, argument_lists):
     """Start children, release them at the same moment, and return the lines that each printed."""
     with contextlib.ExitStack() as stack:
-        children = [stack.enter_context(Child(fn, *args)) for args in argument_lists]
+        backend = "asyncio" if on_asyncio() else "trio"
+        children = [stack.enter_context(Child(fn, *a, backend=backend)) for a in argument_lists]
         for child in children:
             assert await child.line() == "ready"
         for child in children:

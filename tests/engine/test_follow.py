@@ -1,5 +1,6 @@
 import anyio
 import pytest
+from trio.testing import MockClock
 
 from statebus import Message, Snapshot, StateBus
 from statebus.errors import InvalidValueError, MisuseError, SessionDeleted, StoreUnavailableError
@@ -124,19 +125,22 @@ async def test_cancelling_the_wait_for_an_event_loses_none(session, elsewhere):
     assert seqs(heard) == counting(len(heard))
 
 
-async def test_a_lost_notification_costs_time_and_no_event():
-    store = Tapped()
-    store.hold("listen")
-    async with StateBus(store) as bus, StateBus(store.inner) as other:
-        await fill(bus.session("s"), 1)
-        async with bus.session("s").follow(after=1) as feed:
+def test_a_lost_notification_costs_time_and_no_event():
+    async def main():
+        store = Tapped()
+        store.hold("listen")
+        async with StateBus(store) as bus, StateBus(Tapped(store.inner)) as other:
 
             async def write():
-                await anyio.wait_all_tasks_blocked()
+                await anyio.sleep(0.5)
                 await fill(other.session("s"), 1)
 
-            events, _ = await together((take, feed, 1), (write,))
-    assert seqs(events) == [2]
+            await fill(bus.session("s"), 1)
+            async with bus.session("s").follow(after=1) as feed:
+                events, _ = await together((take, feed, 1), (write,))
+        assert seqs(events) == [2]
+
+    anyio.run(main, backend="trio", backend_options={"clock": MockClock(autojump_threshold=0)})
 
 
 async def test_a_feed_rides_out_a_store_that_is_out_of_reach():

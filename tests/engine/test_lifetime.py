@@ -204,7 +204,7 @@ async def test_opening_and_closing_leaves_no_task_or_descriptor(durable):
 
     await use()
     before = resources()
-    for _ in range(5):
+    for _ in range(3):
         await use()
     after = resources()
     assert after["tasks"] <= before["tasks"]

@@ -108,6 +108,7 @@ async def whole_turn(session, progress):
         progress.append("answered")
 
 
+@pytest.mark.embedded
 @pytest.mark.parametrize("fault", FAULTS)
 async def test_a_turn_survives_a_failure_of_each_call_to_the_store(target, fault):
     when, kind = FAULTS[fault]
@@ -118,7 +119,7 @@ async def test_a_turn_survives_a_failure_of_each_call_to_the_store(target, fault
             raise kind("injected")
 
     store, heard, failed = Tapped(target), [], []
-    async with StateBus(store, lease=0.1) as bus:
+    async with StateBus(store, lease=0.05) as bus:
         bus.subscribe(heard.append)
         for point in itertools.count():
             session, progress, countdown = bus.session(str(point)), [], itertools.count(point, -1)

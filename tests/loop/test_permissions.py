@@ -53,14 +53,14 @@ async def test_an_approval_comes_from_elsewhere_and_the_timeout_starts_only_then
     session, elsewhere
 ):
     async def approve_slowly():
-        await anyio.sleep(0.25)
+        await anyio.sleep(0.1)
         await elsewhere.approve(call.key)
 
     await session.set_permissions(mode="ask")
     async with session.turn() as turn:
         (call,) = await asked(turn, "send")
         result, failure = await together(
-            (turn.run_tool, call, done, 0.2), (once_asked, elsewhere, call, approve_slowly)
+            (turn.run_tool, call, done, 0.08), (once_asked, elsewhere, call, approve_slowly)
         )
     assert (result.content, failure) == ("done", None)
 

@@ -197,7 +197,7 @@ async def test_a_sub_agent_cannot_wait_for_its_own_turn_or_its_parents(bus, sess
             return (await inner.run_tool(*await asked(inner, "reenter"), reenter)).content
 
     async with session.turn() as turn:
-        result = await turn.run_tool(*await asked(turn, "sub_agent"), sub_agent, timeout=10)
+        result = await turn.run_tool(*await asked(turn, "sub_agent"), sub_agent, DEADLINE)
     assert "ReentrantError" in result.content
 
 
