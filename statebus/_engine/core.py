@@ -221,7 +221,7 @@ class Core:
             live.root = root
         self.events += len(events)
         tail = self.tails.all.get(live.session_id)
-        if tail is not None and not tail.push(events):
+        if tail is not None and not tail.push(events, ours=True):
             self.tails.moved(live.session_id)
         self._cause, self._origin = cause, None
         for event in events:
@@ -250,12 +250,12 @@ class Core:
         """Wait until the state of a held session passes the test, whoever changes it."""
         with self.tails.hold(live.session_id) as tail:
             while True:
-                moved, root = tail.moved.next(), live.root
+                changed, root = tail.changed.next(), live.root
                 if root is None or not tail.has_nothing_after(Head(root.log_id, root.seq)):
                     root = await patiently(self.log.current, live)
                 if test(root):
                     return root
-                await moved.wait()
+                await changed.wait()
 
     async def delete(self, session_id: str) -> bool:
         live = self.lives.hold(session_id)

@@ -5,10 +5,9 @@ caller can neither lose nor repeat any.
 """
 
 import math
+import time
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any, Self
-
-import anyio
 
 from statebus._engine.pieces import Delta, Pieces
 from statebus._engine.tasks import Bell, join
@@ -24,6 +23,8 @@ from statebus.events import ReplyDelta, ReplyStarted
 
 if TYPE_CHECKING:
     from statebus._engine.turn import Turn
+
+_SLACK = 0.005
 
 
 class Reply:
@@ -48,9 +49,8 @@ class Reply:
         self._message: Message | None = None
         self._error: Exception | None = None
         self._stage = "new"
-        self._work = Bell()
+        self._work = turn._core.committer.latch()
         self._stored = Bell()
-        self._pause: anyio.CancelScope | None = None
         self._due = -math.inf
         self._hurried = self._cut_short = self._shown = False
 
@@ -151,13 +151,15 @@ class Reply:
         was_waiting = bool(self._pieces.unstored)
         self._pieces.append(kind, piece, part)
         # Being overdue means that the caller gives the event loop too few turns to flush in.
-        overdue = was_waiting and anyio.current_time() > self._due + self._interval / 2
+        overdue = was_waiting and time.monotonic() > self._due + _SLACK
         if self._pieces.unstored and (overdue or not self._shown):
             self._shown = True
             await self._flush()
-        else:
-            self._work.ring()
-            await anyio.lowlevel.checkpoint()
+        elif not was_waiting:
+            self._due = max(self._due, time.monotonic())
+            self._work.set()
+        if self._turn._is_cancelling():
+            await self._turn._heed_cancel()
 
     async def _flush(self) -> None:
         refuse_deadlock(self._turn._live)
@@ -169,32 +171,26 @@ class Reply:
 
     def _hurry(self) -> None:
         self._hurried = True
-        self._work.ring()
-        if self._pause is not None:
-            self._pause.cancel()
-
-    @property
-    def _interval(self) -> float:
-        return self._turn._core.options.flush_interval
+        self._work.set()
 
     async def _run(self) -> None:
         try:
             while self._stage != "closed":
-                if self._error is not None or not (self._pieces.unstored or self._hurried):
-                    await self._work.next().wait()
-                elif self._hurried or anyio.current_time() >= self._due:
-                    await self._store_pieces()
-                else:
-                    with anyio.CancelScope() as self._pause:
-                        await anyio.sleep_until(self._due)
-                    self._pause = None
+                pause = None
+                if self._error is None and (self._pieces.unstored or self._hurried):
+                    pause = self._due - time.monotonic()
+                    if self._hurried or pause <= 0:
+                        await self._store_pieces()
+                        continue
+                self._work = self._turn._core.committer.latch()
+                await self._work.wait(pause)
             await self._store_end()
         finally:
             self._error = self._error or MisuseError("the reply has ended")
             self._stored.ring()
 
     async def _store_pieces(self) -> None:
-        self._due, self._hurried = anyio.current_time() + self._interval, False
+        self._due, self._hurried = time.monotonic() + self._turn._core.options.flush_interval, False
         stored, self._stored = self._stored, Bell()
         try:
             await self._turn._store(self._emit, self._pieces.take())

@@ -13,7 +13,7 @@ from statebus._engine.log import ABSENT, Log
 from statebus._engine.tasks import Bell, Job, Tasks, patiently
 from statebus._state.subscribers import logger
 from statebus.errors import SessionDeleted, StoreError, StoreUnavailableError
-from statebus.events import Event
+from statebus.events import Event, ReplyDelta
 from statebus.stores import Head
 
 RECENT = 128
@@ -23,15 +23,31 @@ _UNREADABLE = Head("?", 0)
 
 
 class Tail:
-    __slots__ = ("head", "moved", "recent", "refreshing", "session_id", "stale", "users")
+    """``moved`` rings for every event, and ``changed`` for all but the pieces of a reply.
+
+    ``ours`` says that the latest events came from this bus's own commit.
+    """
+
+    __slots__ = (
+        "changed",
+        "head",
+        "moved",
+        "ours",
+        "recent",
+        "refreshing",
+        "session_id",
+        "stale",
+        "users",
+    )
 
     def __init__(self, session_id: str) -> None:
         self.session_id = session_id
         self.head = ABSENT
         self.recent: list[Event] = []
         self.moved = Bell()
+        self.changed = Bell()
         self.users = 0
-        self.stale = self.refreshing = False
+        self.stale = self.refreshing = self.ours = False
 
     def after(self, at: Head) -> list[Event]:
         """Return the recent events that follow straight on from ``at``."""
@@ -43,10 +59,10 @@ class Tail:
     def has_nothing_after(self, at: Head) -> bool:
         return self.head.log_id == at.log_id and self.head.seq <= at.seq
 
-    def push(self, events: Sequence[Event]) -> bool:
+    def push(self, events: Sequence[Event], *, ours: bool) -> bool:
         """Take in stored events, unless some before them are missing."""
         first, last = events[0], events[-1]
-        if first.log_id == self.head.log_id:
+        if follows := first.log_id == self.head.log_id:
             if first.seq > self.head.seq + 1:
                 return False
             events = events[self.head.seq + 1 - first.seq :]
@@ -57,12 +73,16 @@ class Tail:
             self.recent += events
             if len(self.recent) > 2 * RECENT:
                 del self.recent[:-RECENT]
-            self.move(Head(last.log_id, last.seq))
+            self.head, self.ours = Head(last.log_id, last.seq), ours
+            self.moved.ring()
+            if not follows or any(type(event) is not ReplyDelta for event in events):
+                self.changed.ring()
         return True
 
     def move(self, head: Head) -> None:
         self.head = head
         self.moved.ring()
+        self.changed.ring()
 
 
 class Tails:
@@ -72,6 +92,7 @@ class Tails:
         self._tasks = tasks
         self._watching = False
         self._doubt = anyio.Event()
+        self._doubted: set[str | None] = set()
 
     @contextmanager
     def hold(self, session_id: str) -> Iterator[Tail]:
@@ -90,15 +111,23 @@ class Tails:
             if not tail.users:
                 del self.all[session_id]
 
-    def moved(self, session_id: str | None) -> None:
-        """Look at a session in the store, or at all that are followed."""
-        if session_id is None:
-            self._doubt.set()
-        elif (tail := self.all.get(session_id)) and not self._tasks.stopped:
+    def moved(self, session_id: str) -> None:
+        """Look at a session in the store."""
+        if (tail := self.all.get(session_id)) and not self._tasks.stopped:
             tail.stale = True
             if not tail.refreshing:
                 tail.refreshing = True
                 self._tasks.start(self._refresh, tail)
+
+    def _notified(self, session_id: str | None) -> None:
+        if session_id is not None:
+            tail = self.all.get(session_id)
+            if tail is None or not tail.ours:
+                self.moved(session_id)
+                return
+        # Mostly these are echoes of our own commits, which one look at the heads dismisses.
+        self._doubted.add(session_id)
+        self._doubt.set()
 
     async def _refresh(self, tail: Tail) -> None:
         try:
@@ -120,7 +149,7 @@ class Tails:
                 pass
             else:
                 if events and tail.head.log_id == known.log_id:
-                    tail.push(events)
+                    tail.push(events, ours=False)
                 tail.stale |= head.seq > tail.head.seq
                 return
         head = (await self._log.store.heads([session_id])).get(session_id, ABSENT)
@@ -131,34 +160,44 @@ class Tails:
 
     async def _watch(self, listener: Job) -> None:
         """Listen to the store until nobody has followed anything for a while."""
+        recheck = anyio.current_time() + RECHECK
         try:
             while True:
-                with anyio.move_on_after(RECHECK) as quiet:
+                with anyio.CancelScope(deadline=recheck):
                     await self._doubt.wait()
-                self._doubt = anyio.Event()
-                if self.all:
-                    await self._compare_heads()
-                elif quiet.cancelled_caught:
-                    return
+                doubted, self._doubted, self._doubt = self._doubted, set(), anyio.Event()
+                if anyio.current_time() >= recheck:
+                    if not self.all:
+                        return
+                    recheck = anyio.current_time() + RECHECK
+                    doubted.add(None)
+                tails = [
+                    self.all[id]
+                    for id in (self.all if None in doubted else doubted)
+                    if id in self.all
+                ]
+                if tails:
+                    await self._compare_heads(tails)
         finally:
             self._watching = False
             listener.scope.cancel()
 
-    async def _compare_heads(self) -> None:
-        tails = list(self.all.values())
+    async def _compare_heads(self, tails: list[Tail]) -> None:
+        known = [tail.head for tail in tails]
         try:
             heads = await self._log.store.heads([tail.session_id for tail in tails])
         except StoreError as error:
             logger.debug("cannot check the followed sessions: %s", error)
             return
-        for tail in tails:
-            if heads.get(tail.session_id, ABSENT) != tail.head:
+        for tail, then in zip(tails, known, strict=True):
+            head = heads.get(tail.session_id, ABSENT)
+            if head.log_id != tail.head.log_id or not then.seq <= head.seq <= tail.head.seq:
                 self.moved(tail.session_id)
 
     async def _listen(self) -> None:
         while True:
             try:
-                await self._log.store.listen(self.moved)
+                await self._log.store.listen(self._notified)
             except StoreUnavailableError as error:
                 logger.debug("lost the store's notifications: %s", error)
             except StoreError as error:

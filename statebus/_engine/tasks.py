@@ -96,7 +96,7 @@ async def join(job: Job) -> Any:
     return job.result
 
 
-async def outlast(done: Latch, grace: float) -> None:
+async def outlast(done: Latch | anyio.Event, grace: float) -> None:
     """Wait for an event. If cancelled, give it ``grace`` seconds more before passing that on.
 
     A shield alone would not do: asyncio's own cancellation goes straight through one.

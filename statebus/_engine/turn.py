@@ -232,12 +232,15 @@ class Turn(Handle):
         if self._stage != "running":
             raise MisuseError("enter the turn first: `async with session.turn() as turn`")
 
+    def _is_cancelling(self) -> bool:
+        root = self._live.root
+        return root is not None and root.turns.cancelling and not self._is_lost(root)
+
     async def _heed_cancel(self) -> None:
         """Stop here if a cancel is known, rather than after one more write."""
         self._core.check()
         self._check_running()
-        root = self._live.root
-        if root is not None and root.turns.cancelling and not self._is_lost(root):
+        if self._is_cancelling():
             self._scope.cancel()
             await anyio.lowlevel.checkpoint()
 

@@ -92,7 +92,7 @@ class _Show:
         self.screen.note("All of it is stored. Run the demo again and the session goes on.", "bold")
 
     async def with_page(self, port: int | None) -> None:
-        from statebus.web import inspector
+        from statebus.web import _inspector as inspector
 
         self._bus.subscribe(self._go_on_if_answered, ToolStatusChanged, ToolExecuted)
         chat = inspector.Chat(self._answer, agent.MARK, list(SUGGESTIONS))

@@ -32,7 +32,7 @@ def serve(store: str, port: int | None) -> None:
 
 
 async def _serve(store: str, port: int | None) -> None:
-    from statebus.web import inspector
+    from statebus.web import _inspector as inspector
 
     async with existing_bus(store) as bus, inspector.serve(bus, port) as url:
         say(f"Inspector: {url}")
