@@ -113,7 +113,7 @@ async def test_a_taken_port_is_an_error_only_if_it_was_asked_for(store, tmp_path
             assert await command.status() == 1
         assert f"cannot listen on port {port}" in command.output
 
-        monkeypatch.setattr("statebus.web.inspector._server._DEFAULT_PORT", port)
+        monkeypatch.setattr("statebus.web._inspector._server._DEFAULT_PORT", port)
         async with StateBus() as bus, inspector.serve(bus) as url, http(url) as client:
             assert urlsplit(url).port != port
             assert (await client.get(url)).status_code == 200
