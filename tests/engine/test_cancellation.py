@@ -80,6 +80,7 @@ async def test_a_delete_cancelled_at_any_await_is_whole_or_absent(bus):
     await at_every_await(attempt)
 
 
+@pytest.mark.embedded
 async def test_opening_a_session_cancelled_at_any_await_blocks_no_later_reader(target):
     async def attempt(name, cut):
         await cut(session.snapshot)

@@ -20,6 +20,7 @@ from tests.engine.support import (
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.embedded
 async def test_with_no_position_a_feed_starts_with_a_snapshot(session):
     await fill(session, 3)
     state = await session.snapshot()
@@ -41,6 +42,7 @@ async def test_a_cursor_or_a_seq_replays_the_rest_and_then_goes_live(session):
             assert seqs(await take(feed, last - seq)) == counting(last, seq + 1)
 
 
+@pytest.mark.embedded
 async def test_a_position_that_the_log_cannot_serve_gives_a_snapshot(bus, session):
     await fill(session, 2)
     deleted = (await session.snapshot()).cursor
@@ -179,6 +181,7 @@ async def test_a_feed_is_entered_first_and_once():
             bus.session("s").follow(after=1.5)
 
 
+@pytest.mark.embedded
 async def test_watch_gives_the_value_now_and_then_each_change(session, elsewhere):
     await session.set_variable("k", 1)
     async with session.watch(lambda state: state.variables.get("k")) as values:

@@ -61,6 +61,7 @@ async def test_writes_during_the_catching_up_come_after_it(bus):
         assert seqs([event for event in heard if event.session_id == name]) == counting(600)
 
 
+@pytest.mark.embedded
 async def test_a_backlog_that_was_deleted_is_reported_and_the_rest_goes_on(target, failures):
     async with StateBus(target, on_error=failures) as bus:
         session, (gate, heard) = bus.session("s"), paused(bus, buffer=2)

@@ -41,6 +41,7 @@ async def test_a_write_that_seems_to_change_nothing_checks_first(session, elsewh
     assert await session.update(lambda state: state.variables.get("k")) == 2
 
 
+@pytest.mark.embedded
 async def test_a_write_that_seems_refused_checks_first(session, elsewhere):
     call = ToolUseBlock("search")
     await session.add_message(Message.user("Find it"))
@@ -49,6 +50,7 @@ async def test_a_write_that_seems_refused_checks_first(session, elsewhere):
     assert (await elsewhere.snapshot()).open_calls == []
 
 
+@pytest.mark.embedded
 async def test_a_write_that_seems_allowed_is_checked_again(session, elsewhere):
     await session.update(increment)
     await elsewhere.add_message(Message.user("theirs", id="m"))
@@ -64,6 +66,7 @@ async def test_a_session_made_again_to_the_same_length_is_not_taken_for_the_old(
     assert await session.update(increment) == 101
 
 
+@pytest.mark.embedded
 async def test_subscribers_hear_only_what_their_own_bus_commits(bus, session, elsewhere):
     heard = []
     bus.subscribe(heard.append)

@@ -50,6 +50,7 @@ async def test_nobody_sees_an_event_before_the_store_has_it(target):
     assert seqs(heard) == [1, 1]
 
 
+@pytest.mark.embedded
 async def test_seq_starts_at_one_in_each_session_and_survives_a_reset(bus, target):
     for session in map(bus.session, "ab"):
         await session.set_metadata(user="ann")
@@ -176,6 +177,7 @@ async def test_tokens_come_from_the_bus_and_are_never_counted_again(target):
     assert (await reopened(target)).token_count == 7
 
 
+@pytest.mark.embedded
 async def test_history_takes_a_seq_or_a_cursor_and_a_limit(session):
     await fill(session, 1100)
     events = await session.history()

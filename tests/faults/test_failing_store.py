@@ -25,6 +25,7 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.mark.parametrize("error", [StoreError("disk full"), OSError("disk full")], ids=repr)
+@pytest.mark.embedded
 async def test_a_failed_commit_reaches_every_writer_in_it_and_changes_nothing(target, error):
     store, heard = Tapped(target), []
     async with StateBus(store) as bus:
@@ -66,6 +67,7 @@ async def test_a_lost_answer_is_no_conflict_although_another_bus_wrote_since(tar
 
 
 @pytest.mark.parametrize("stored", [False, True], ids=["absent", "whole"])
+@pytest.mark.embedded
 async def test_after_an_unknown_commit_memory_and_feeds_agree_with_the_store(target, stored):
     async def go_away(name):
         if name == "append" and not pending:
@@ -85,11 +87,16 @@ async def test_after_an_unknown_commit_memory_and_feeds_agree_with_the_store(tar
         assert await take(feed, last) == await session.history()
 
 
-FAULTS = {
-    "refused": ("before", StoreError),
-    "out of reach": ("before", StoreUnavailableError),
-    "answer lost": ("after", CommitUnknownError),
-}
+FAULTS = [
+    ("append", "before", StoreError),
+    ("append", "before", StoreUnavailableError),
+    ("append", "after", CommitUnknownError),
+    ("read", "before", StoreError),
+    ("read", "before", StoreUnavailableError),
+    ("lease", "before", StoreError),
+    ("lease", "after", CommitUnknownError),
+    ("release", "before", StoreUnavailableError),
+]
 
 
 async def whole_turn(session, progress):
@@ -109,17 +116,15 @@ async def whole_turn(session, progress):
 
 
 @pytest.mark.embedded
-@pytest.mark.parametrize("fault", FAULTS)
-async def test_a_turn_survives_a_failure_of_each_call_to_the_store(target, fault):
-    when, kind = FAULTS[fault]
-
+@pytest.mark.parametrize(("method", "when", "kind"), FAULTS)
+async def test_a_turn_survives_a_failure_of_each_call_to_the_store(target, method, when, kind):
     async def fail_one(name):
-        if name in ("append", "read", "lease", "release") and next(countdown) == 0:
+        if name == method and next(countdown) == 0:
             failed.append(name)
             raise kind("injected")
 
     store, heard, failed = Tapped(target), [], []
-    async with StateBus(store, lease=0.05) as bus:
+    async with StateBus(store, lease=0.06) as bus:
         bus.subscribe(heard.append)
         for point in itertools.count():
             session, progress, countdown = bus.session(str(point)), [], itertools.count(point, -1)
@@ -127,7 +132,7 @@ async def test_a_turn_survives_a_failure_of_each_call_to_the_store(target, fault
             setattr(store, when, [fail_one])
             (outcome,) = await together((whole_turn, session, progress))
             setattr(store, when, [])
-            assert outcome is None or isinstance(outcome, kind), (failed[-1], outcome)
+            assert outcome is None or isinstance(outcome, kind), (point, outcome)
             with anyio.fail_after(DEADLINE):
                 async with session.turn():
                     pass
@@ -138,9 +143,9 @@ async def test_a_turn_survives_a_failure_of_each_call_to_the_store(target, fault
             assert progress.count("ran") <= 1
             assert "answered" not in progress or statuses(state) == {"search": "success"}
             check_window(state)
-            if len(failed) <= point - 2:  # The number of reads varies a little from run to run.
+            if len(failed) <= point or point == 10:  # A slow turn renews its lease more often.
                 break
-    assert {"append", "lease", "release"} <= set(failed)
+    assert len(failed) >= (7 if method == "append" else 1)
 
 
 @pytest.mark.embedded

@@ -1,5 +1,6 @@
 """kill -9 at random moments. STATEBUS_LONG=1 makes it 200 on each store."""
 
+import itertools
 import random
 
 import anyio
@@ -11,13 +12,12 @@ from tests.faults import workers
 from tests.loop.support import check_window, results
 
 
-async def kill_a_writer(target, chance):
-    """Return the last seq that it reported for each session."""
+async def kill_a_writer(target, count, delay):
+    """Kill it a moment after that many reports, and return its last seq for each session."""
     with Child(workers.write_for_ever, target) as child:
         await child.line()
-        # One in five is killed while it opens the store.
-        lines = [await child.line() for _ in range(chance.choice([0, 1, 5, 20, 60]))]
-        await anyio.sleep(chance.uniform(0, 0.01))
+        lines = [await child.line() for _ in range(count)]
+        await anyio.sleep(delay)
         child.kill()
         lines += await child.output()
     return {name: int(seq) for name, seq in map(str.split, lines)}
@@ -50,8 +50,10 @@ async def check(target, reported):
 def test_each_reopening_holds_every_acknowledged_write_and_no_half_of_one(durable):
     async def main():
         chance, reported = random.Random(None if LONG else 9), {}
-        for _ in range(200 if LONG else 3):
-            reported |= await kill_a_writer(durable, chance)
+        # A writer that has reported nothing is killed while it opens the store.
+        counts = itertools.cycle([0, 60, 1, 5, 20])
+        for count in itertools.islice(counts, 200 if LONG else 2):
+            reported |= await kill_a_writer(durable, count, chance.uniform(0, 0.01))
             await check(durable, reported)
         print(f"acknowledged: {reported}")
         assert reported

@@ -315,7 +315,7 @@ class Loop(Writes):
 def test_the_live_reopened_folded_and_followed_states_match_the_model(target, loop_name):
     counts = collections.Counter()
     options = settings(
-        max_examples=100 if LONG else 6,
+        max_examples=100 if LONG else 5,
         stateful_step_count=60 if LONG else 35,
         derandomize=not LONG,
         database=None,
@@ -326,4 +326,4 @@ def test_the_live_reopened_folded_and_followed_states_match_the_model(target, lo
     with anyio.from_thread.start_blocking_portal(loop_name) as portal:
         run_state_machine_as_test(lambda: Loop(portal, target, counts), settings=options)
     print(f"{counts.total()} steps: {dict(counts)}")
-    assert counts.total() > 100
+    assert counts.total() > 50

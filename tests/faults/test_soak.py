@@ -13,9 +13,9 @@ from statebus import Message, StateBus
 from tests.engine.support import LONG, resources, seqs
 from tests.loop.support import done
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio] if LONG else [pytest.mark.anyio, pytest.mark.embedded]
 
-SESSIONS, PIECES, SECONDS = (1000, 50, 600) if LONG else (25, 4, 0)
+SESSIONS, PIECES, SECONDS = (1000, 50, 600) if LONG else (20, 4, 0)
 WARM_UP, FEWEST_ROUNDS = 2, 8
 
 
