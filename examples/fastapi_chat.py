@@ -33,12 +33,17 @@ async def answer(turn: Turn, message: Message, request: Request) -> None:
             await reply.text(piece)
         if "save" in message.text:
             await reply.tool_call("save_note", {"text": message.text})
+    await run_tools(turn, request)
+
+
+async def run_tools(turn: Turn, request: Request) -> None:
+    """Also runs when a call is approved after a restart, or after Stop."""
 
     async def save_note(text: str) -> str:
         await turn.set_variable("note", text)
         return "Saved."
 
-    for call in reply.tool_calls:
+    for call in (await turn.snapshot()).pending_calls:
         await turn.set_permissions(mode="ask")
         await turn.run_tool(call, save_note)
 
@@ -55,7 +60,7 @@ async def lifespan(app: FastAPI):
 
 
 app = FastAPI(lifespan=lifespan)
-app.mount("/chat", create_app(bus, authorize=authorize, on_message=answer))
+app.mount("/chat", create_app(bus, authorize=authorize, on_message=answer, on_resume=run_tools))
 
 
 @app.get("/")

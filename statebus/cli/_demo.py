@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 
 import anyio
@@ -11,12 +10,12 @@ import click
 
 from statebus import ImmutableState, Message, Session, StateBus, Turn
 from statebus.cli import _demo_agent as agent
-from statebus.cli._common import counted, run, warn
+from statebus.cli._common import counted, logging_to, run, warn
 from statebus.cli._demo_screen import Screen
 from statebus.cli._demo_script import SUGGESTIONS, opening_question
 from statebus.cli._serve import port_option, require_web_extra, until_signalled
 from statebus.errors import SetupError, ToolStateError
-from statebus.events import Event, ToolExecuted, ToolStatusChanged
+from statebus.events import Event, ToolStatusChanged
 from statebus.plugins import EventLogger, JsonlSink, TokenCounter
 
 _SESSION = "demo"
@@ -55,7 +54,7 @@ async def _run(store: str, port: int | None, once: bool) -> None:
     bus = StateBus(store, plugins=plugins, on_error=_failed, lease=_LEASE, close_timeout=0.7)
     async with bus:
         await _claim(bus.session(_SESSION))
-        with _logging_to_file(logger):
+        with logging_to(logger, _LOGS / "events.log"):
             async with anyio.create_task_group() as tasks:
                 show = _Show(bus, Screen(counter), tasks)
                 show.screen.note("statebus demo: a real agent loop with a scripted model", "bold")
@@ -94,7 +93,6 @@ class _Show:
     async def with_page(self, port: int | None) -> None:
         from statebus.web import _inspector as inspector
 
-        self._bus.subscribe(self._go_on_if_answered, ToolStatusChanged, ToolExecuted)
         chat = inspector.Chat(self._answer, agent.MARK, list(SUGGESTIONS))
         try:
             async with inspector.serve(self._bus, port, chat) as self._url:
@@ -160,29 +158,3 @@ class _Show:
             await agent.answer(turn)
         finally:
             self._turns.remove(turn)
-
-    async def _go_on_if_answered(self, event: ToolStatusChanged | ToolExecuted) -> None:
-        """A call can still be approved or denied after Stop, when no turn is waiting for it."""
-        session = self._bus.session(event.session_id)
-        if isinstance(event, ToolExecuted):
-            answered = event.result.error_type == "denied"
-        else:
-            answered = event.status == "allowed"
-        state = await session.snapshot()
-        if answered and state.turn_id is None and agent.MARK in state.metadata:
-            self._bus.spawn(self._resume, session)
-
-    async def _resume(self, session: Session) -> None:
-        async with session.turn() as turn:
-            await self._answer(turn)
-
-
-@contextlib.contextmanager
-def _logging_to_file(logger: logging.Logger) -> Iterator[None]:
-    with contextlib.closing(logging.FileHandler(_LOGS / "events.log", encoding="utf-8")) as handler:
-        logger.setLevel(logging.INFO)
-        logger.addHandler(handler)
-        try:
-            yield
-        finally:
-            logger.removeHandler(handler)

@@ -51,7 +51,9 @@ async def run_agent(app: Settings, request: Request) -> Response:
         await app.gate.require(request, session.id, "send")
 
     if decisions:
-        state = await session.update(functools.partial(_decide, decisions))
+        state, decided = await session.update(functools.partial(_decide, decisions))
+        if decided and not messages:
+            state = await app.inbox.resume(session, request) or state
     if messages:
         state, _ = await app.inbox.deliver(session, messages, request)
     known = [item.get("id") for item in history]
@@ -59,7 +61,8 @@ async def run_agent(app: Settings, request: Request) -> Response:
     return Stream(produce, app.heartbeat, app.send_timeout, if_cut_off=_CUT_OFF)
 
 
-def _decide(decisions: list[_Decision], state: AppState) -> ImmutableState:
+def _decide(decisions: list[_Decision], state: AppState) -> tuple[ImmutableState, bool]:
+    decided = False
     for key, approved, reason in decisions:
         # The client must answer every interrupt, even one that was settled in another tab.
         with contextlib.suppress(ToolStateError, NotFoundError):
@@ -67,7 +70,8 @@ def _decide(decisions: list[_Decision], state: AppState) -> ImmutableState:
                 state.approve(key)
             else:
                 state.deny(key, reason)
-    return state.snapshot()
+            decided = True
+    return state.snapshot(), decided
 
 
 async def _stream(session: Session, run: Run, known: list[object], write: Write) -> None:

@@ -30,7 +30,7 @@ from statebus.web._http import (
     required,
     resolved,
 )
-from statebus.web._inbox import IfBusy, Inbox, OnMessage
+from statebus.web._inbox import IfBusy, Inbox, OnMessage, OnResume
 from statebus.web._settings import ListWhere, Settings
 from statebus.web._show import Json, Show, shown_values
 from statebus.web._sse import HEARTBEAT, SEND_TIMEOUT
@@ -50,6 +50,7 @@ def create_app(
     authorize: Authorize,
     *,
     on_message: OnMessage | None = None,
+    on_resume: OnResume | None = None,
     if_busy: IfBusy = "wait",
     show: Show | None = None,
     list_where: ListWhere | None = None,
@@ -62,13 +63,16 @@ def create_app(
 
     ``authorize(request, session_id, action)``, plain or async, decides every request for data.
     ``on_message(turn, message, request)`` answers a message, in a turn that has stored it and that
-    outlives the request; ``if_busy`` is that turn's. ``list_where(request)`` gives the metadata
-    that listed sessions must have. ``origins`` are the other sites whose pages may post.
+    outlives the request; ``if_busy`` is that turn's. ``on_resume(turn, request)`` goes on, in a
+    new turn, when a call is approved or denied and the turn that asked is gone.
+    ``list_where(request)`` gives the metadata that listed sessions must have. ``origins`` are the
+    other sites whose pages may post.
     """
+    gate = Gate(authorize, origins, max_body)
     app = Settings(
         bus,
-        Gate(authorize, origins, max_body),
-        Inbox(bus, on_message, if_busy),
+        gate,
+        Inbox(bus, gate, on_message, on_resume, if_busy),
         check_show(show),
         list_where,
         check_positive(heartbeat, "heartbeat"),
@@ -209,4 +213,5 @@ async def _post(
         await session.approve(key, remember=remember)
     else:
         await session.deny(key, optional(body, "reason", str), remember=remember)
+    await app.inbox.resume(session, request)
     return json_response({"key": key})

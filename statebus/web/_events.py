@@ -18,9 +18,9 @@ from starlette.responses import Response
 from statebus import ImmutableState, Session, Snapshot, StateBus
 from statebus.errors import SessionDeleted, StoreError
 from statebus.events import Event
-from statebus.web._http import check_positive, check_show
+from statebus.web._http import check_positive, check_show, logger
 from statebus.web._show import Show, shown_event
-from statebus.web._sse import CHUNK, HEARTBEAT, SEND_TIMEOUT, Stream, Write, frame, logger
+from statebus.web._sse import CHUNK, HEARTBEAT, SEND_TIMEOUT, Stream, Write, frame
 from statebus.web._view import patch, view
 
 _KEEP_FRAMES = 1024
@@ -28,7 +28,7 @@ _KEEP_BYTES = 2**20
 _REPLAY_PAGE = 128
 _RETRY = b"retry: 1000\n"
 _POSITION = re.compile(r"(?:.*\.)?([0-9]{1,18})")
-_CHANNELS: dict[tuple[StateBus, str, Show], "Channel"] = {}
+_CHANNELS: dict[tuple[StateBus, str, Show], "_Channel"] = {}
 
 
 def event_stream(
@@ -66,7 +66,7 @@ def _step(state: ImmutableState, event: Event, show: Show) -> tuple[ImmutableSta
     return after, frame(data, event.cursor)
 
 
-class Channel:
+class _Channel:
     """``frames`` are those of the events after seq ``base``, up to ``seq``."""
 
     def __init__(self, session: Session, state: ImmutableState, show: Show) -> None:
@@ -132,11 +132,11 @@ class Channel:
 
 
 @contextmanager
-def _join(bus: StateBus, state: ImmutableState, show: Show) -> Iterator[Channel]:
+def _join(bus: StateBus, state: ImmutableState, show: Show) -> Iterator[_Channel]:
     key = (bus, state.session_id, show)
     channel = _CHANNELS.get(key)
     if channel is None or channel.ended or _log_of(channel.state.cursor) != _log_of(state.cursor):
-        channel = Channel(bus.session(state.session_id), state, show)
+        channel = _Channel(bus.session(state.session_id), state, show)
         bus.spawn(channel.run)
         _CHANNELS[key] = channel
     channel.viewers += 1
@@ -181,7 +181,7 @@ async def _watch(bus: StateBus, session_id: str, show: Show, after: str, write: 
                 await channel.moved.wait()
 
 
-async def _replay(channel: Channel, seq: int, write: Write) -> int:
+async def _replay(channel: _Channel, seq: int, write: Write) -> int:
     session = channel.session
     state = await session.snapshot(seq)
     while state.seq < channel.base:

@@ -16,7 +16,7 @@ from statebus.values import dump_json, load_json
 from statebus.web._show import Json, Show
 
 T = TypeVar("T")
-Action = Literal["list", "read", "send", "approve", "deny", "cancel"]
+Action = Literal["list", "read", "send", "approve", "deny", "resume", "cancel"]
 # The id is None for "list" alone. It is typed Any so that a function may declare it either way.
 Authorize = Callable[[Request, Any, Action], bool | Awaitable[bool]]
 
@@ -28,6 +28,7 @@ _STATUSES = (
     ((errors.DuplicateMessageError, errors.DuplicateTurnError, errors.ConflictError), 409),
 )
 _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
+logger = logging.getLogger("statebus")
 
 
 def json_response(
@@ -45,7 +46,7 @@ def error_response(error: Exception | None) -> Response:
             return json_response({"error": str(error)}, status)
     if error is not None:
         # Its text can name files and hosts, so it goes to the log alone.
-        logging.getLogger("statebus").error("a request failed: %s", error)
+        logger.error("a request failed: %s", error)
     if isinstance(error, errors.CorruptLogError | errors.NewerFormatError):
         return json_response({"error": "the session cannot be read; see the server's log"}, 500)
     return json_response({"error": "the server cannot do this now; try again"}, 503)
@@ -82,7 +83,9 @@ class Gate:
         self._max_body = check_positive(max_body, "max_body")
 
     async def allows(self, request: Request, session_id: str | None, action: Action) -> bool:
-        return bool(await resolved(self._authorize(request, session_id, action)))
+        answer: object = await resolved(self._authorize(request, session_id, action))
+        # These are true to Python, but whoever returns one means to refuse.
+        return bool(answer) and not isinstance(answer, Response | Exception)
 
     async def require(self, request: Request, session_id: str | None, action: Action) -> None:
         if not await self.allows(request, session_id, action):

@@ -1,6 +1,5 @@
 """A response of server-sent events, with heartbeats and a deadline for the client to read."""
 
-import logging
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -10,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from statebus.errors import NotFoundError, SessionDeleted, StateBusError
 from statebus.values import dump_json
-from statebus.web._http import PRIVATE, error_response
+from statebus.web._http import PRIVATE, error_response, logger
 from statebus.web._server import hang_up_if_stuck, until_shutdown
 
 HEARTBEAT = 15.0
@@ -21,7 +20,6 @@ _GOODBYE = 0.25
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 Write = Callable[[bytes], Awaitable[None]]
-logger = logging.getLogger("statebus")
 
 
 def frame(data: object, id: str | None = None) -> bytes:

@@ -147,20 +147,20 @@ export interface SessionOptions extends Options {
   silence?: number;
 }
 
-/** No function here needs `this`. */
+/** No function here needs `this`. `cancel` and `loadEarlier` ignore an object, such as a click. */
 export interface Session {
   /** Call `listener` when the view changes. Returns the function that undoes this. */
   subscribe: (listener: () => void) => () => void;
   /** The same object until something changes. Parts that did not change stay the same too. */
   getSnapshot: () => View;
   /** Load the page before `first_index`. Resolves to whether there are more. */
-  loadEarlier: (limit?: number) => Promise<boolean>;
+  loadEarlier: (limit?: number | object) => Promise<boolean>;
   /** Resolves to the message's id once it is stored. Other options go into the request's body. */
   send: (text: string, options?: { id?: string; [field: string]: unknown }) => Promise<string>;
   approve: (key: string, options?: { remember?: boolean }) => Promise<void>;
   deny: (key: string, options?: { reason?: string; remember?: boolean }) => Promise<void>;
   /** Stop the turn that the view shows, or that one. Resolves to whether it was running. */
-  cancel: (turnId?: string | null) => Promise<boolean>;
+  cancel: (turnId?: string | null | object) => Promise<boolean>;
 }
 
 export interface SessionInfo {

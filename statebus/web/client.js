@@ -1,7 +1,6 @@
 // The browser client of statebus. The server folds the log and sends each event with a patch of
 // the view, so this file knows how to apply a patch and nothing of what events mean.
 
-const HERE = new URL(".", import.meta.url).href;
 const FIRST_PAUSE = 200;
 const LONGEST_PAUSE = 5000;
 const SEND_ATTEMPTS = 5;
@@ -27,6 +26,8 @@ export async function listSessions({ limit, after, ...options } = {}) {
 
 /** A live view of one session. It is connected while it has a subscriber. */
 export function openSession(id, options = {}) {
+  // Otherwise every page that lacks its id would share the session "undefined".
+  if ((id ?? "") === "") throw new TypeError("openSession needs a session id");
   const listeners = new Set();
   const recordings = new Set();
   let view = emptyView(id);
@@ -144,6 +145,7 @@ export function openSession(id, options = {}) {
   }
 
   async function loadEarlier(limit) {
+    if (typeof limit === "object") limit = undefined; // A click, as in onClick={loadEarlier}.
     if (view.first_index) await (loading ??= fetchEarlier(limit).finally(() => (loading = null)));
     return view.first_index > 0;
   }
@@ -160,6 +162,12 @@ export function openSession(id, options = {}) {
     }
   }
 
+  async function cancel(turnId) {
+    // Anything else is a click, as in onClick={cancel}, or nothing.
+    const given = typeof turnId === "string" || turnId === null;
+    return (await post("/cancel", { turn_id: given ? turnId : view.turn_id })).cancelled;
+  }
+
   return {
     subscribe,
     getSnapshot: () => view,
@@ -168,7 +176,7 @@ export function openSession(id, options = {}) {
     approve: async (key, { remember } = {}) => void (await post("/approve", { key, remember })),
     deny: async (key, { reason, remember } = {}) =>
       void (await post("/deny", { key, reason, remember })),
-    cancel: async (turnId = view.turn_id) => (await post("/cancel", { turn_id: turnId })).cancelled,
+    cancel,
   };
 }
 
@@ -251,7 +259,14 @@ async function* batches(body) {
   }
 }
 
-async function request({ url = HERE, headers, credentials }, path, query, { body, signal } = {}) {
+/** Asked only when needed, and in two steps: a bundle may have no import.meta, and webpack takes
+ * the usual spelling for a file to include. */
+function here() {
+  const moduleUrl = import.meta.url;
+  return new URL(".", moduleUrl);
+}
+
+async function request({ url = here(), headers, credentials }, path, query, { body, signal } = {}) {
   const given = Object.entries(query).filter(([, value]) => value != null);
   const search = given.length ? `?${new URLSearchParams(given)}` : "";
   const init = { credentials, signal, cache: "no-store" };

@@ -142,6 +142,30 @@ async def test_the_client_is_a_store_that_react_can_use(page, open_bus, serve):
     await until(lambda: not bus.stats().followed_sessions)
 
 
+async def test_cancel_and_load_earlier_work_as_click_handlers(page, open_bus, serve):
+    bus = await open_bus()
+    for n in range(101):
+        await bus.session("s").add_message(Message.user(str(n)))
+    await watch(page, await serve(bus))
+    await page.evaluate("session.loadEarlier(new MouseEvent('click'))")
+    assert (await read(page))["first_index"] == 0
+    async with bus.session("s").turn() as turn:
+        await reaches(page, "view.turn_id")
+        await page.evaluate("void session.cancel(new MouseEvent('click'))")
+        await anyio.sleep(10)
+    assert turn.cancelled
+
+
+async def test_the_client_works_in_a_bundle_and_refuses_a_missing_id(page, open_bus, serve):
+    client = await serve(await open_bus())
+    await watch(page, client)
+    source = (await client.get("/client.js")).text
+    await page.add_script_tag(content=source.replace("import.meta", "({})").replace("export ", ""))
+    assert await page.evaluate("listSessions({ url: '/' })") == {"sessions": [], "next": None}
+    with pytest.raises(Exception, match="needs a session id"):
+        await page.evaluate("openSession(undefined)")
+
+
 async def test_the_client_starts_afresh_when_its_session_is_deleted(page, open_bus, serve):
     bus = await open_bus()
     await bus.session("s").add_message(Message.user("Old"))

@@ -5,6 +5,7 @@ from urllib.parse import quote
 import anyio
 import pytest
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
 from statebus import Message, StateBus, ToolUseBlock
 from statebus.errors import InvalidValueError
@@ -176,6 +177,22 @@ async def test_a_handlers_exception_ends_the_turn_and_reaches_on_error():
     assert [repr(failure) for failure in failures] == ["KeyError('oops')"]
 
 
+async def test_the_log_names_the_handler_that_failed(caplog):
+    async def my_agent(turn, message, request):
+        raise KeyError("oops")
+
+    app = create_app(StateBus(), authorize=anyone, on_message=my_agent)
+    async with serving(app) as url, http(url) as client:
+        await client.post("/sessions/s/messages", json={"text": "Hi"})
+    assert "my_agent failed" in caplog.text
+
+
+@pytest.mark.parametrize("refusal", [HTTPException(401), Response(status_code=401)])
+async def test_a_refusal_that_authorize_returns_lets_nobody_in(open_bus, serve, refusal):
+    client = await serve(await open_bus(), lambda *args: refusal)
+    assert (await client.get("/sessions")).status_code == 403
+
+
 async def test_approve_deny_and_cancel(open_bus, serve):
     bus = await open_bus()
     client, session = await serve(bus), bus.session("s")
@@ -250,6 +267,7 @@ async def test_a_bus_that_is_not_open_is_a_503_that_the_log_explains(caplog):
         {"max_body": "1"},
         {"if_busy": "queue"},
         {"on_message": "answer"},
+        {"on_resume": "answer"},
     ],
 )
 def test_a_bad_option_is_refused_by_name(options):

@@ -43,6 +43,7 @@ def inspector_app(bus: StateBus, token: str, chat: Chat | None) -> ASGIApp:
         bus,
         routes.authorize,
         on_message=routes.answer,
+        on_resume=routes.resume,
         if_busy="interrupt",
         show=Show.everything(),
     )
@@ -85,7 +86,7 @@ class _Routes:
         self._gate = Gate(self.authorize, (), _MAX_BODY)
 
     async def authorize(self, request: Request, session_id: str, action: Action) -> bool:
-        if action != "send":
+        if action not in ("send", "resume"):
             return True
         if self._chat is None:
             return False
@@ -93,6 +94,9 @@ class _Routes:
         return info is None or self._chat.mark in info.metadata
 
     async def answer(self, turn: Turn, message: Message, request: Request) -> None:
+        await self.resume(turn, request)
+
+    async def resume(self, turn: Turn, request: Request) -> None:
         if self._chat is not None:
             await self._chat.answer(turn)
 

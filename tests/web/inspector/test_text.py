@@ -60,6 +60,13 @@ async def test_only_inline_images_load_and_only_web_links_are_links(app, url, pa
     assert url in requests and picture not in requests
 
 
+async def test_bold_may_hold_a_star_or_code_and_a_power_is_not_bold(app, url, page, expect):
+    await app.session("s").add_message(Message.user("**3 * 4?** and **`f`**, but 2 ** 3 ** 4"))
+    await page.goto(url)
+    await expect(page.locator(".prose strong")).to_have_text(["3 * 4?", "f"])
+    await expect(page.locator(".prose")).to_have_text("3 * 4? and f, but 2 ** 3 ** 4")
+
+
 async def test_awkward_ids_open_and_a_huge_result_waits_for_a_click(app, url, page, expect):
     names = ["..", "a/events", "50% & more?#", "__proto__", "två 🦦"]
     for name in names:

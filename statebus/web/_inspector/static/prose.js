@@ -3,7 +3,10 @@
 
 import { h } from "./dom.js";
 
-const INLINE = /`([^`\n]+)`|\*\*([^*\n]+)\*\*|(?<!!)\[([^[\]\n]+)\]\((https?:\/\/[^\s()]+)\)/g;
+const CODE = /`([^`]+)`/;
+const BOLD = /\*\*(?=[^\s*])((?:[^*]|\*(?!\*))+)(?<=\S)\*\*/;
+const LINK = /(?<!!)\[([^[\]]+)\]\((https?:\/\/[^\s()]+)\)/;
+const INLINE = new RegExp([CODE, BOLD, LINK].map((part) => part.source).join("|"), "g");
 const ITEM = /^(?:[-*]|(\d{1,9})\.) (.*)/;
 const HEADING = /^#{1,6} (.*)/;
 const FENCE = /^\s*```/;
@@ -37,7 +40,7 @@ function inline(line) {
     const [whole, literal, bold, label, href] = match;
     parts.push(line.slice(at, match.index));
     if (literal) parts.push(h("code", {}, literal));
-    else if (bold) parts.push(h("strong", {}, bold));
+    else if (bold) parts.push(h("strong", {}, inline(bold)));
     else parts.push(h("a", { href, title: href, target: "_blank", rel: "noreferrer" }, label));
     at = match.index + whole.length;
   }
