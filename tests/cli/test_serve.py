@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from statebus import Message, StateBus
-from statebus.web import inspector
+from statebus.web import _inspector as inspector
 from tests.web.inspector.support import running
 from tests.web.support import events, http
 
