@@ -152,12 +152,16 @@ class TurnEnded(Event):
 
 @attrs.frozen(eq=False, repr=False)
 class ReplyStarted(Event):
-    """A draft begins. It ends with a `MessageAdded` of the same id, or with `ReplyDropped`."""
+    """A draft begins. It ends with a `MessageAdded` of the same id, or with `ReplyDropped`.
+
+    ``basis`` is the seq of the state that the model was shown, where that is known.
+    """
 
     type = "reply_started"
     reply_id: str
     source: Source
     iteration: int
+    basis: int | None = None
 
 
 @attrs.frozen(eq=False, repr=False)

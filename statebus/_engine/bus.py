@@ -180,9 +180,9 @@ class StateBus:
         core, committer = self._core, self._core.committer
         return Stats(
             events=core.events,
-            appends=committer.appends,
-            commits=committer.commits,
-            largest_commit=max(committer.largest, min(committer.commits, 1)),
+            appends=core.appends,
+            commits=committer.commits or core.appends,  # In memory each is its own commit.
+            largest_commit=max(committer.largest, min(core.appends, 1)),
             queued_appends=len(committer.queue),
             sessions_in_memory=len(core.lives.all),
             followed_sessions=len(core.tails.all),

@@ -46,7 +46,7 @@ class Committer:
         self._rest = Bell()
         self._batch: list[Commit] = []
         self.queue: deque[Commit] = deque()
-        self.commits = self.appends = self.largest = 0
+        self.commits = self.largest = 0
 
     def submit(self, commit: Commit) -> None:
         self.queue.append(commit)
@@ -92,7 +92,6 @@ class Committer:
             self._fail(failure)
         else:
             self.commits += 1
-            self.appends += len(outcomes)
             self.largest = max(self.largest, len(outcomes))
 
     async def _append(self, appends: list[Append]) -> list[bool]:

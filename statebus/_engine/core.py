@@ -8,7 +8,6 @@ unlocking.
 
 import itertools
 import os
-import sys
 from collections.abc import Callable
 from types import CoroutineType
 from typing import Any, TypeVar
@@ -21,6 +20,7 @@ from statebus._engine.committer import Commit, Committer
 from statebus._engine.listing import stored_metadata
 from statebus._engine.live import Live, Lives
 from statebus._engine.log import ABSENT, Log
+from statebus._engine.loops import HomeLoop
 from statebus._engine.options import Options
 from statebus._engine.tails import Tails
 from statebus._engine.tasks import Tasks, outlast, patiently
@@ -32,7 +32,6 @@ from statebus._state.state import AppState, draft_of, refuse_async_change
 from statebus._state.subscribers import Cascade, Subscribers, logger
 from statebus.errors import MisuseError
 from statebus.stores import Append, Head, MemoryStore, Store
-from statebus.stores._common import on_asyncio
 
 T = TypeVar("T")
 
@@ -48,6 +47,7 @@ class Core:
         self.bus = bus
         self.store = store
         self.options = options
+        self._count = options.count_tokens
         self.subscribers = subscribers
         self.tasks = tasks
         self.log = Log(store)
@@ -55,7 +55,7 @@ class Core:
         self._checkpointer = Checkpointer(self.log, tasks)
         self.outstanding = Outstanding()
         self.committer = Committer(store, self._finish)
-        self.events = 0
+        self.events = self.appends = 0
         self.open = True
         self.closing = False
         #: What to call, when closing begins, to end each wait for a person.
@@ -63,8 +63,7 @@ class Core:
         # Memory cannot fail or wait, so it needs no encoding and no committer. A subclass might.
         self._memory = store if type(store) is MemoryStore else None
         self.lives = Lives(None if self._memory else options.max_idle_sessions)
-        self._running_loop = _loop_getter()
-        self._loop = self._running_loop()
+        self._at_home = HomeLoop().is_current
         self._writer = int.from_bytes(os.urandom(6)) >> 1
         self._commit_ids = itertools.count(1)
         self._until_yield = _WRITES_BETWEEN_YIELDS
@@ -73,11 +72,8 @@ class Core:
 
     def check(self) -> None:
         """Refuse a call on a closed bus, or from another event loop."""
-        try:
-            if self.open and self._running_loop() is self._loop:
-                return
-        except RuntimeError:
-            pass
+        if self.open and self._at_home():
+            return
         if not self.open:
             raise MisuseError("the bus is closed; use it inside `async with StateBus(...)`")
         raise MisuseError(
@@ -94,7 +90,8 @@ class Core:
 
     async def write(self, session_id: str, change: Callable[..., T], *args: Any) -> T:
         """Run ``change(state, *args)`` and commit its events, again after a conflict."""
-        cause = self.admit()
+        self.check()
+        cause = CAUSE.get() and self.admit()
         self._until_yield -= 1
         if self._until_yield <= 0:
             # Writes to memory never wait, and a loop of them must not starve other tasks.
@@ -109,7 +106,7 @@ class Core:
             if base is None:
                 base, confirmed = await self.log.current(live), True
             while True:
-                draft = self.draft(base)
+                draft = draft_of(base, self._count) if base.seq else self.draft(base)
                 try:
                     result = change(draft, *args)
                 except Exception:
@@ -124,8 +121,10 @@ class Core:
                 if not draft._events:
                     if confirmed or (newer := await self.log.current(live)) is base:
                         return result
-                elif self.commit_in_memory(live, base, draft, cause) or (
-                    self._memory is None and await self.commit(live, base, draft, cause)
+                elif (
+                    self._commit_in_memory(self._memory, live, base, draft, cause)
+                    if self._memory
+                    else await self.commit(live, base, draft, cause)
                 ):
                     return result
                 elif (newer := await self.log.current(live)) is base and (stuck := stuck + 1) > 9:
@@ -152,32 +151,27 @@ class Core:
             self.lives.drop(live)
 
     def draft(self, base: Root) -> AppState:
-        draft = draft_of(base, self.options.count_tokens)
+        draft = draft_of(base, self._count)
         if not base.seq:
             draft._root.log_id = new_id()[:16]
         return draft
 
-    def commit_in_memory(
-        self, live: Live, base: Root, draft: AppState, cause: Cause | None
+    def _commit_in_memory(
+        self, memory: MemoryStore, live: Live, base: Root, draft: AppState, cause: Cause | None
     ) -> bool:
-        """Store and publish at once, if the store is memory and has not moved."""
-        memory, root = self._memory, draft._root
-        if memory is None:
-            return False
+        root = draft._root
         if base.seq and root.metadata is base.metadata:
             stored = memory._extend(root.session_id, root.log_id, base.seq, draft._events)
         else:
             stored = memory._append(self._append(base, draft, draft._events))
         if stored:
-            self.committer.commits += 1
-            self.committer.appends += 1
             self._publish(live, draft, cause)
         return stored
 
     async def commit(self, live: Live, base: Root, draft: AppState, cause: Cause | None) -> bool:
         """Store and publish a draft's events. Returns False on a conflict."""
         if self._memory is not None:
-            return self.commit_in_memory(live, base, draft, cause)
+            return self._commit_in_memory(self._memory, live, base, draft, cause)
         self.check()
         append = self._append(base, draft, [encode(event) for event in draft._events])
         commit = live.commit = Commit(live, draft, append, cause, self.committer.latch())
@@ -219,6 +213,7 @@ class Core:
         # A reader may have caught up past this commit before its acknowledgement came.
         if known is None or known.seq < root.seq or known.log_id != root.log_id:
             live.root = root
+        self.appends += 1
         self.events += len(events)
         tail = self.tails.all.get(live.session_id)
         if tail is not None and not tail.push(events, ours=True):
@@ -271,13 +266,3 @@ class Core:
         self.lives.forget(session_id)
         if tail := self.tails.all.get(session_id):
             tail.move(ABSENT)
-
-
-def _loop_getter() -> Callable[[], object]:
-    """Return a quick function that names the running event loop, for this kind of loop."""
-    if not on_asyncio():
-        getter: Callable[[], object] = sys.modules["trio"].lowlevel.current_trio_token
-        return getter
-    import asyncio
-
-    return asyncio.get_running_loop

@@ -14,7 +14,12 @@ from statebus._engine.transaction import Transaction
 from statebus._model.agent import listed
 from statebus._model.blocks import ToolResultBlock, ToolUseBlock
 from statebus._model.message import Message
-from statebus._model.values import check_count, check_name, check_seconds, wrong_type
+from statebus._model.values import (
+    check_count,
+    check_function,
+    check_name,
+    check_seconds,
+)
 from statebus._state import tools
 from statebus._state.state import AppState, ImmutableState, frozen
 from statebus._state.window.backlog import Backlog
@@ -71,7 +76,7 @@ class Handle:
 
         It runs again if another process wrote first, so it must have no side effects.
         """
-        return await self._write(change)
+        return await self._write(check_function(change, "change", "of the state"))
 
     def transaction(self) -> Transaction:
         """Hold the session's lock for a block, and store its changes as one when it ends.
@@ -117,8 +122,7 @@ class Handle:
         cache is cleared but for ``keep_files``. Returns the summary, or None if there was nothing
         to summarise or the history was edited, rewound or reset meanwhile.
         """
-        if not callable(summarize):
-            raise wrong_type("summarize", "a function of a list of messages", summarize)
+        check_function(summarize, "summarize", "of a list of messages")
         limit = check_count(max_tokens, "max_tokens", 1)
         timeout = None if timeout is None else check_seconds(timeout, "timeout")
         basis = await self.snapshot()

@@ -116,7 +116,7 @@ class Reply:
             raise MisuseError("a turn streams one reply at a time, and each reply once")
         self._stage, turn._replying = "starting", True
         try:
-            await turn._write(self._begin)
+            await turn._write(self._begin, turn._seen)
             self._job = turn._core.tasks.start(self._run, inherit=True)
         except BaseException:
             turn._replying = False
@@ -200,12 +200,12 @@ class Reply:
         finally:
             stored.ring()
 
-    def _begin(self, state: AppState) -> None:
+    def _begin(self, state: AppState, basis: int | None) -> None:
         if state._root.draft is not None:
             close_reply(state, cut_short=True)
         if state._root.conversation.entries.get(self.id):
             raise DuplicateMessageError(f"the transcript has a message {self.id!r}; use a new id")
-        state._emit(ReplyStarted, self.id, self._source, state.iteration + 1)
+        state._emit(ReplyStarted, self.id, self._source, state.iteration + 1, basis)
 
     def _emit(self, state: AppState, deltas: list[Delta]) -> None:
         for delta in deltas:

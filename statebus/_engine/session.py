@@ -18,7 +18,7 @@ from statebus._model.values import check_count, check_name, wrong_type
 from statebus._state import turns
 from statebus._state.state import AppState, ImmutableState, fold_next
 from statebus.errors import ConflictError, InvalidValueError, NotFoundError
-from statebus.events import Event
+from statebus.events import Event, ToolStatusChanged
 from statebus.stores import Head
 
 T = TypeVar("T")
@@ -90,7 +90,8 @@ class Session(Handle):
     async def fork(self, new_id: str, seq: int | None = None) -> "Session":
         """Copy the log, up to ``seq``, into a new session with ``forked_from`` in its metadata.
 
-        A turn that was running at that point is ended in the copy, as after a crash.
+        A turn that was running at that point is ended in the copy, as after a crash, and a call
+        that was approved but had not started must be approved again.
         """
         fork = Session(self._core, new_id)
         state = await self.snapshot(seq)
@@ -132,6 +133,9 @@ def _start_fork(state: AppState, parent: ImmutableState, events: list[Event]) ->
     state._root = attrs.evolve(parent._root, session_id=session_id, log_id=log_id)
     state._events += [event.replace(session_id=session_id, log_id=log_id) for event in events]
     turns.recover(state)
+    for record in state.open_calls:
+        if record.status == "allowed":  # The approval was for the parent's call.
+            state._emit(ToolStatusChanged, record.call, "asking")
     state.set_metadata(forked_from={"session_id": parent.session_id, "seq": parent.seq})
 
 

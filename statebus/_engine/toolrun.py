@@ -19,7 +19,7 @@ from statebus._engine.mailbox import pass_on_cancellation
 from statebus._engine.tasks import join
 from statebus._model.blocks import ToolResultBlock, ToolUseBlock
 from statebus._model.message import Message
-from statebus._model.values import thaw, wrong_type
+from statebus._model.values import check_function, thaw
 from statebus._state import permissions, tools
 from statebus._state.buckets import Root, ToolCall
 from statebus._state.state import AppState, ImmutableState, frozen
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from statebus._engine.turn import Turn
 
 T = TypeVar("T")
+Tool = Callable[..., object]
 
 #: How long a cancelled async tool gets to tidy up before the turn moves on without it.
 _TIDY = 0.5
@@ -137,10 +138,15 @@ async def wait_for_result(
 
 
 async def run_tool(
-    turn: "Turn", call: ToolUseBlock | str, fn: Callable[..., object], timeout: float | None
+    turn: "Turn", call: ToolUseBlock | str, fn: Tool | Mapping[str, Tool], timeout: float | None
 ) -> ToolResultBlock:
-    if not callable(fn):
-        raise wrong_type("fn", "the tool's function", fn)
+    if isinstance(fn, Mapping):
+        call = (await turn._write(lambda state: tools.find(state._root, call))).call
+        if call.name not in fn:
+            problem = f"There is no tool called {call.name!r}. There are: {', '.join(fn)}."
+            return await turn._write(_close, call.key, "unknown_tool", problem)
+        fn = fn[call.name]
+    check_function(fn, "fn", "for the tool")
     record = await admit(turn, call, "run")
     return record.result or await _Execution(turn, record.call, fn).run(timeout)
 

@@ -1,6 +1,6 @@
 """A turn: one run of an agent loop, which holds its session until it ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
@@ -11,13 +11,13 @@ from statebus._engine.handle import Handle
 from statebus._engine.lease import Lease
 from statebus._engine.reply import Reply
 from statebus._engine.tasks import Job
-from statebus._engine.toolrun import RUNNING, admit, run_tool, wait_for_result
+from statebus._engine.toolrun import RUNNING, Tool, admit, run_tool, wait_for_result
 from statebus._engine.transaction import Transaction, refuse_deadlock
 from statebus._model.blocks import ToolResultBlock, ToolUseBlock
 from statebus._model.values import check_choice, check_name, check_seconds, clean_text, new_id
 from statebus._state import turns
 from statebus._state.buckets import Root
-from statebus._state.state import AppState
+from statebus._state.state import AppState, ImmutableState
 from statebus._state.subscribers import logger
 from statebus.errors import MisuseError, ReentrantError, SessionBusyError, StoreError, TurnLostError
 
@@ -47,6 +47,8 @@ class Turn(Handle):
         self._stage = "new"
         self._watcher: Job | None = None
         self._replying = False
+        #: The seq of the latest snapshot, until the turn writes again.
+        self._seen: int | None = None
         self.session = session
         self.id = new_id() if id is None else check_name(id, "id")
         self.cancelled = False
@@ -58,12 +60,13 @@ class Turn(Handle):
         return Reply(self, id, provider, model)
 
     async def run_tool(
-        self, call: ToolUseBlock | str, fn: Callable[..., object], timeout: float | None = None
+        self, call: ToolUseBlock | str, fn: Tool | Mapping[str, Tool], timeout: float | None = None
     ) -> ToolResultBlock:
         """Call ``fn(**call.input)`` once it is permitted, a plain function in a thread.
 
         An exception, a timeout or a denial gives an error result. A call that is finished gives
-        the result that it has. The timeout starts when the tool does.
+        the result that it has. The timeout starts when the tool does. ``fn`` may be a mapping of
+        tools by name; a name that it lacks then gives an error result too.
         """
         return await run_tool(self, call, fn, _timeout(timeout))
 
@@ -79,6 +82,12 @@ class Turn(Handle):
     ) -> ToolResultBlock:
         """Wait for a call's result from any process. At the timeout, close it with an error."""
         return await wait_for_result(self, call, _timeout(timeout))
+
+    async def snapshot(self, seq: int | None = None) -> ImmutableState:
+        """As for a session. The next reply is taken to answer this state, not later messages."""
+        state = await super().snapshot(seq)
+        self._seen = state.seq if seq is None and self._stage == "running" else None
+        return state
 
     def transaction(self) -> Transaction:
         self._check_running()
@@ -224,7 +233,7 @@ class Turn(Handle):
     def _fence(self, state: AppState) -> None:
         if self._is_lost(state._root):
             raise self._lost()
-        state._stage = "turn"
+        state._stage, self._seen = "turn", None
 
     def _check_running(self) -> None:
         if self._stage == "ended":

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import attrs
 
-from statebus._model.data import Data, checked, reading, unfrozen, value_class
+from statebus._model.data import Data, checked, fields_of, reading, unfrozen, value_class
 from statebus._model.json import load_json
 from statebus._model.tags import tag, untag
 from statebus._model.values import (
@@ -215,6 +215,16 @@ def plain_text(text: str) -> TextBlock:
     block.extra = EMPTY
     block.__class__ = TextBlock
     return block  # type: ignore[no-any-return]
+
+
+def with_key(call: ToolUseBlock, key: str) -> ToolUseBlock:
+    """``call.replace(key=key)``, without checking and copying its input again."""
+    copy = object.__new__(ToolUseBlock)
+    for field in fields_of(ToolUseBlock):
+        object.__setattr__(
+            copy, field.name, key if field.name == "key" else getattr(call, field.name)
+        )
+    return copy
 
 
 def as_blocks(content: object, path: str = "content") -> tuple[Block, ...]:

@@ -1,6 +1,6 @@
 """Messages: identified at creation, and frozen."""
 
-import itertools
+import zlib
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal, Self, TypedDict, Unpack, final
@@ -15,6 +15,7 @@ from statebus._model.blocks import (
     as_blocks,
     plain_text,
     text_of,
+    with_key,
 )
 from statebus._model.data import Data, checked, unfrozen, value_class
 from statebus._model.results import result_content
@@ -219,7 +220,11 @@ _ROLE_OF: dict[type, str] = {ToolUseBlock: "assistant", ToolResultBlock: "user"}
 
 
 def _with_keys(blocks: tuple[Block, ...], message_id: str) -> tuple[Block, ...]:
-    """Key each call as ``<message id>:<n>``. Calls that this message has keyed keep their key."""
+    """Key each call by its message, its number and its content. One keyed here before stays so.
+
+    The content counts because an app may regenerate a message under the same id, and an old
+    approval must not then fit a new call.
+    """
     calls = {index: block for index, block in enumerate(blocks) if type(block) is ToolUseBlock}
     if not calls:
         return blocks
@@ -228,9 +233,12 @@ def _with_keys(blocks: tuple[Block, ...], message_id: str) -> tuple[Block, ...]:
         for index, call in reversed(calls.items())
         if call.key.rpartition(":")[0] == message_id
     }
-    free = (key for n in itertools.count() if (key := f"{message_id}:{n}") not in kept)
     keyed = list(blocks)
-    for index, call in calls.items():
+    for number, (index, call) in enumerate(calls.items()):
         if kept.get(call.key) != index:
-            keyed[index] = call.replace(key=next(free))
+            digest = zlib.crc32(repr((call.id, call.name, call.input)).encode())
+            key = f"{message_id}:{number}-{digest:08x}"
+            while key in kept:
+                key += "+"
+            keyed[index] = with_key(call, key)
     return tuple(keyed)

@@ -5,9 +5,11 @@ import os
 import sys
 from collections.abc import Mapping
 from datetime import date, datetime, timezone
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from statebus.errors import FrozenValueError, InvalidValueError
+
+F = TypeVar("F")
 
 MAX_DEPTH = 100
 MAX_SIZE = 32 * 2**20
@@ -127,6 +129,12 @@ def check_count(value: object, path: str, minimum: int = 0) -> int:
 def check_flag(value: object, path: str) -> bool:
     if type(value) is not bool:
         raise wrong_type(path, "True or False", value)
+    return value
+
+
+def check_function(value: F, path: str, kind: str) -> F:
+    if not callable(value):
+        raise wrong_type(path, f"a function {kind}", value)
     return value
 
 

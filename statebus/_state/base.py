@@ -55,10 +55,9 @@ class Reader:
         return f"{self._root.log_id}.{self._root.seq}"
 
     def _tokens(self, message: Message) -> int:
-        tokens = self._count(message)
         if self._count is estimate_tokens:
-            return tokens
-        return check_count(tokens, "the result of count_tokens")
+            return estimate_tokens(message)
+        return check_count(self._count(message), "the result of count_tokens")
 
 
 class Writer(Reader):

@@ -29,8 +29,12 @@ class Entry(NamedTuple):
     answers: tuple[str, ...]
 
 
-class Conversation(NamedTuple):
-    """``opener`` is the index of the user message that opened the latest turn, or -1."""
+@attrs.define(weakref_slot=False, repr=False, unsafe_hash=False)
+class Conversation:
+    """``opener`` is the index of the user message that opened the latest turn, or -1.
+
+    Every append makes one, so for speed it is not frozen. Change only a fresh `holding`.
+    """
 
     entries: Table[Entry] = NO_ROWS
     turns: int = 0
@@ -38,6 +42,27 @@ class Conversation(NamedTuple):
     user_tokens: int = 0
     assistant_tokens: int = 0
     system_tokens: int = 0
+
+    def holding(self, entries: Table[Entry]) -> "Conversation":
+        new = object.__new__(Conversation)
+        new.entries = entries
+        new.turns = self.turns
+        new.opener = self.opener
+        new.user_tokens = self.user_tokens
+        new.assistant_tokens = self.assistant_tokens
+        new.system_tokens = self.system_tokens
+        return new
+
+    @property
+    def tokens(self) -> int:
+        return self.user_tokens + self.assistant_tokens + self.system_tokens
+
+    def tokens_by_role(self) -> dict[str, int]:
+        return {
+            "user": self.user_tokens,
+            "assistant": self.assistant_tokens,
+            "system": self.system_tokens,
+        }
 
 
 class Summary(NamedTuple):
@@ -115,7 +140,7 @@ class ToolCall(NamedTuple):
 
 
 class Tools(NamedTuple):
-    """Every call by key, and the keys of the unfinished ones with their place in the log."""
+    """Every call by key, and the keys of those that the transcript does not answer, with places."""
 
     calls: Table[tuple[str, ToolCall]] = NO_ROWS
     open: Table[tuple[str, tuple[int, int]]] = NO_ROWS
@@ -140,20 +165,20 @@ class Root:
     tool_context: ToolContext = ToolContext()
 
     def copy(self) -> "Root":
-        return Root(
-            self.session_id,
-            self.log_id,
-            self.seq,
-            self.metadata,
-            self.conversation,
-            self.edits,
-            self.spend,
-            self.draft,
-            self.turns,
-            self.tools,
-            self.permissions,
-            self.tasks,
-            self.variables,
-            self.turn_variables,
-            self.tool_context,
-        )
+        new = object.__new__(Root)
+        new.session_id = self.session_id
+        new.log_id = self.log_id
+        new.seq = self.seq
+        new.metadata = self.metadata
+        new.conversation = self.conversation
+        new.edits = self.edits
+        new.spend = self.spend
+        new.draft = self.draft
+        new.turns = self.turns
+        new.tools = self.tools
+        new.permissions = self.permissions
+        new.tasks = self.tasks
+        new.variables = self.variables
+        new.turn_variables = self.turn_variables
+        new.tool_context = self.tool_context
+        return new

@@ -19,6 +19,7 @@ from statebus.events import MessageAdded, ToolExecuted, UsageReported
 
 #: Builds a named tuple in a third of the time that calling its class takes.
 _make = tuple.__new__
+_now = datetime.now
 
 
 def opens_turn(message: Message) -> bool:
@@ -34,18 +35,18 @@ def counted(
     conversation: Conversation, entries: Table[Entry], entry: Entry, sign: int
 ) -> Conversation:
     """Return the conversation with new entries, and with ``entry`` counted in or out."""
-    _, turns, opener, user, assistant, system = conversation
-    role = entry.message.role
-    if role == "user":
-        user += sign * entry.tokens
-        if opens_turn(entry.message):
-            turns += sign
-            opener = entries.rows.size - 1
-    elif role == "assistant":
-        assistant += sign * entry.tokens
+    message, tokens = entry.message, sign * entry.tokens
+    new = conversation.holding(entries)
+    if message.role == "user":
+        new.user_tokens += tokens
+        if opens_turn(message):
+            new.turns += sign
+            new.opener = entries.rows.size - 1
+    elif message.role == "assistant":
+        new.assistant_tokens += tokens
     else:
-        system += sign * entry.tokens
-    return _make(Conversation, (entries, turns, opener, user, assistant, system))
+        new.system_tokens += tokens
+    return new
 
 
 def place_of(root: Root, message_id: str) -> int:
@@ -63,12 +64,13 @@ def entry_of(root: Root, message_id: str) -> Entry:
 
 @applies(MessageAdded)
 def _added(root: Root, event: MessageAdded) -> None:
-    message, began = event.message, event.seq
+    message, seq = event.message, event.seq
+    began = seq
     if root.draft is not None and root.draft.id == message.id:
         began, root.draft = root.draft.seq, None
-    entry = _make(Entry, (message.id, message, event.tokens, event.seq, began, event.answers))
+    entry = _make(Entry, (message.id, message, event.tokens, seq, began, event.answers))
     root.conversation = counted(root.conversation, root.conversation.entries.add(entry), entry, 1)
-    if not _only_text(message):
+    if len(message.content) != 1 or type(message.content[0]) is not TextBlock:
         tools.entered(root, entry)
     if message.usage is not None:
         _spend(root, message.usage)
@@ -80,8 +82,8 @@ def is_plain_addition(event: Any) -> bool:
 
 def add_plain_run(root: Root, events: Sequence[Any]) -> None:
     """Fold plain additions, made while no reply streams, as `_added` would but all at once."""
-    entries, turns, opener, user, assistant, system = root.conversation
-    tokens = {"user": user, "assistant": assistant, "system": system}
+    old = root.conversation
+    entries, turns, opener, tokens = old.entries, old.turns, old.opener, old.tokens_by_role()
     rows: list[Entry] = []
     for place, event in enumerate(events, len(entries)):
         message = event.message
@@ -119,14 +121,15 @@ def add_message(state: Writer, message: Message) -> None:
         )
     if root.draft is not None and root.draft.id == message.id:
         raise DuplicateMessageError(f"{message.id!r} is the id of the reply that is streaming")
-    results = () if _only_text(message) else message.tool_results
+    # Only a user message can hold results, and a plain one need not be searched for them.
+    results = message.tool_results if message.role == "user" and not _only_text(message) else None
     keys = tools.match(root, results) if results else ()
-    tokens, now = state._tokens(message), datetime.now(UTC)
-    state._log(
-        message_added(message, tokens, keys, root.session_id, root.seq + 1, now, root.log_id)
-    )
-    for index, result in enumerate(results):
-        record = tools.find(root, keys[index])
+    tokens, now, seq = state._tokens(message), _now(UTC), root.seq + 1
+    state._log(message_added(message, tokens, keys, root.session_id, seq, now, root.log_id))
+    if not results:
+        return
+    for key, result in zip(keys, results, strict=True):
+        record = tools.find(root, key)
         duration = max((now - (record.started_at or now)).total_seconds(), 0.0)
         state._emit(ToolExecuted, record.call, result, duration)
 
@@ -146,12 +149,11 @@ class ConversationReader(Reader):
     @property
     def token_count(self) -> int:
         """The counted or estimated size of the whole transcript."""
-        return sum(self.tokens_by_role.values())
+        return self._root.conversation.tokens
 
     @property
     def tokens_by_role(self) -> Mapping[str, int]:
-        *_, user, assistant, system = self._root.conversation
-        return {"user": user, "assistant": assistant, "system": system}
+        return self._root.conversation.tokens_by_role()
 
     @property
     def current_turn(self) -> int:

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import attrs
+
+from statebus._model.blocks import ToolUseBlock
 from statebus._model.message import Content, Message
 from statebus._state import tools
 from statebus._state.base import Writer, applies
@@ -20,11 +23,6 @@ from statebus.events import Compacted, MessagePinned, MessageRemoved, MessageRep
 
 def summary_of(root: Root) -> Summary | None:
     return root.edits.summaries[-1] if root.edits.summaries else None
-
-
-def token_total(root: Root) -> int:
-    conversation = root.conversation
-    return conversation.user_tokens + conversation.assistant_tokens + conversation.system_tokens
 
 
 @applies(MessageReplaced)
@@ -58,7 +56,7 @@ def _rewound(root: Root, event: Rewound) -> None:
 @applies(Compacted)
 def _compacted(root: Root, event: Compacted) -> None:
     rows, place = root.conversation.entries.rows, place_of(root, event.through)
-    covered = token_total(root) - sum(rows.at(i).tokens for i in range(place + 1, rows.size))
+    covered = root.conversation.tokens - sum(rows.at(i).tokens for i in range(place + 1, rows.size))
     summary = Summary(event.summary, event.tokens, event.seq, rows.at(place).seq, covered)
     root.edits = root.edits._replace(
         summaries=(*root.edits.summaries, summary), cleared=(event.seq, event.keep_files)
@@ -105,7 +103,7 @@ def _revise(root: Root, seq: int) -> None:
     rows = root.conversation.entries.rows
     places = reversed(range(rows.size))
     opener = next((place for place in places if opens_turn(rows.at(place).message)), -1)
-    root.conversation = root.conversation._replace(opener=opener)
+    root.conversation = attrs.evolve(root.conversation, opener=opener)
     root.edits = root.edits._replace(revision=seq)
     root.spend = root.spend._replace(context_size=None)
 
@@ -152,6 +150,9 @@ class EditWriter(Writer):
                 f"message {old.id!r} must keep its role and its tool calls and results; "
                 "use remove_message() or rewind() to drop them"
             )
+        keys = iter([call.key for call in old.tool_calls])
+        keyed = [b.replace(key=next(keys)) if type(b) is ToolUseBlock else b for b in new.content]
+        new = new.replace(content=keyed)
         for before, after in zip(old.tool_calls, new.tool_calls, strict=True):
             status = tools.find(self._root, before).status
             if before != after and status not in ("pending", "finished"):
@@ -162,7 +163,7 @@ class EditWriter(Writer):
         self._settle()
 
     def remove_message(self, message_id: str) -> None:
-        """Take a message out of the transcript. Calls that it answered become pending again."""
+        """Take a message out of the transcript. Calls that it answered do not run again."""
         self._emit(MessageRemoved, entry_of(self._root, message_id).id)
         self._settle()
 
@@ -187,5 +188,5 @@ class EditWriter(Writer):
 
 
 def _links(message: Message) -> object:
-    calls = [(call.key, call.id) for call in message.tool_calls]
+    calls = [call.id for call in message.tool_calls]
     return message.role, calls, [result.tool_use_id for result in message.tool_results]

@@ -38,9 +38,20 @@ def _matches(rule: Rule, call: ToolUseBlock) -> bool:
     if rule.exact and rule.arguments.keys() != call.input.keys():
         return False
     return fnmatch.fnmatchcase(call.name, rule.tool) and all(
-        name in call.input and fnmatch.fnmatchcase(_as_text(call.input[name]), pattern)
+        name in call.input
+        and _fits(call.input[name], pattern, rule.action != "allow" and not rule.exact)
         for name, pattern in rule.arguments.items()
     )
+
+
+def _fits(value: object, pattern: str, anywhere: bool) -> bool:
+    """A rule that restricts also looks inside lists and objects, so that it does not fail open."""
+    if fnmatch.fnmatchcase(_as_text(value), pattern):
+        return True
+    if anywhere and isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return any(_fits(item, pattern, anywhere) for item in items)
+    return anywhere and isinstance(value, bool) and pattern == str(value)
 
 
 def _exact_rule(action: str, call: ToolUseBlock) -> Rule:
@@ -92,7 +103,7 @@ class PermissionWriter(Writer):
     __slots__ = ()
 
     def set_permissions(
-        self, *, mode: str | None = None, rules: Iterable[Rule] | None = None
+        self, rules: Iterable[Rule] | None = None, *, mode: str | None = None
     ) -> None:
         """Replace the rules, the mode (allow, ask or deny) for calls that match none, or both."""
         changes = {"mode": mode, "rules": rules}

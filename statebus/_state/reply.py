@@ -13,7 +13,8 @@ from statebus.events import MessageAdded, ReplyDelta, ReplyDropped, ReplyStarted
 
 @applies(ReplyStarted)
 def _started(root: Root, event: ReplyStarted) -> None:
-    root.draft = Draft(event.reply_id, event.source, event.at, event.seq)
+    began = event.seq if event.basis is None else event.basis + 1
+    root.draft = Draft(event.reply_id, event.source, event.at, began)
     root.turns = root.turns._replace(iteration=event.iteration)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar, overload
 from statebus._model.data import BAD_SHAPE
 from statebus._model.message import Message
 from statebus._model.tokens import CountTokens, estimate_tokens
-from statebus._model.values import check_name, wrong_type
+from statebus._model.values import check_function, check_name, wrong_type
 from statebus._state.base import fold
 from statebus._state.buckets import Root
 from statebus._state.conversation import UsageWriter, add_message
@@ -159,6 +159,7 @@ class ImmutableState(State):
 
     def evolve(self, change: Callable[[AppState], object]) -> "ImmutableState":
         """Return the state that results from calling ``change`` on a mutable draft of this one."""
+        check_function(change, "change", "of a draft")
         draft = draft_of(self._root, self._count)
         try:
             result = change(draft)

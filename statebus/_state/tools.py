@@ -58,7 +58,9 @@ def find(root: Root, call: str | ToolUseBlock) -> ToolCall:
     return row[1]
 
 
-def open_calls(root: Root, statuses: Sequence[str] = tuple(STEPS)) -> list[ToolCall]:
+def open_calls(
+    root: Root, statuses: Sequence[str] = (*NOT_STARTED, "running", "submitted")
+) -> list[ToolCall]:
     records = [find(root, key) for key, _ in sorted(root.tools.open, key=lambda row: row[1])]
     return [record for record in records if record.status in statuses]
 
@@ -70,7 +72,8 @@ def match(root: Root, results: Sequence[ToolResultBlock]) -> tuple[str, ...]:
         key = result.call_key
         row = root.tools.calls.get(key) if key else None
         if row and row[1].call.id == result.tool_use_id and key not in keys:
-            step(row[1], "finish")
+            if not root.tools.open.get(row[0]):
+                step(row[1], "finish")
         else:
             key = _nearest_open(root, result.tool_use_id, keys)
         if key is None:
@@ -109,14 +112,17 @@ def entered(root: Root, entry: Entry) -> None:
 
 
 def left(root: Root, entry: Entry) -> None:
-    """Forget the calls of a message that is leaving, and reopen those it answered."""
+    """Forget the calls of a message that is leaving.
+
+    Those that it answered stay finished, so that none runs twice, but may be answered again.
+    """
     calls, unfinished = root.tools
     for call in entry.message.tool_calls:
         calls, unfinished = calls.delete(call.key), unfinished.delete(call.key)
     for key in entry.answers:
         row = calls.get(key)
         if row and row[1].result_message_id == entry.id:
-            record = ToolCall(row[1].call, row[1].message_id)
+            record = row[1]._replace(result_message_id=None)
             caller = root.conversation.entries.get(record.message_id)
             assert caller is not None
             index = [call.key for call in caller.message.tool_calls].index(key)

@@ -9,7 +9,7 @@ import attrs
 
 from statebus._model.agent import listed
 from statebus._model.values import check_count, check_name, freeze, thaw
-from statebus.errors import InvalidValueError, NewerFormatError, SetupError
+from statebus.errors import InvalidValueError, NewerFormatError, SetupError, StateBusError
 
 T = TypeVar("T")
 Upgrade = Callable[[dict[str, Any], int], dict[str, Any]]
@@ -37,15 +37,23 @@ class Bucket(Generic[T]):
         self._cls = cls
         self._version = check_count(version, "version", 1)
         self._upgrade = upgrade
-        self._converter = _converter(cls, listed(omit, "omit"))
+        try:
+            self._converter = _converter(cls, listed(omit, "omit"))
+        except StateBusError:
+            raise
+        except Exception as error:
+            raise InvalidValueError(
+                f"bucket {name!r}: a field of {cls.__name__} has a type that cannot be stored; "
+                f"change it, or name it in omit= ({str(error).partition('. ')[0]})"
+            ) from error
 
     def _dump(self, value: T) -> Mapping[str, Any]:
         if type(value) is not self._cls:
             got = type(value).__name__
             raise InvalidValueError(f"bucket {self.name!r} holds {self._cls.__name__}, not {got}")
         data = self._unstructure(value)
-        again = self._unstructure(self._structure(thaw(data)))
-        if changed := [name for name in data if data[name] != again[name]]:
+        again = self._structure(thaw(data))
+        if changed := [name for name in data if getattr(value, name) != getattr(again, name)]:
             path = f"{self.name}.{changed[0]}"
             raise InvalidValueError(f"{path} would not read back equal; check its type", path)
         return {"version": self._version, "data": data}

@@ -1,5 +1,6 @@
 """Variables, users' own buckets, and the settings that belong to the session as a whole."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
@@ -61,6 +62,12 @@ def _reset(root: Root, event: StateReset) -> None:
         setattr(root, name, getattr(fresh, name))
 
 
+def _key_of(bucket: Bucket[Any]) -> str:
+    if not isinstance(bucket, Bucket):
+        raise wrong_type("bucket", "a Bucket(name, cls)", bucket)
+    return bucket.key
+
+
 class VariableReader(Reader):
     __slots__ = ()
 
@@ -80,7 +87,7 @@ class VariableReader(Reader):
 
     def get_bucket(self, bucket: Bucket[T]) -> T | None:
         """Return a fresh object made from what the bucket holds, if anything."""
-        row = self._root.variables.get(bucket.key)
+        row = self._root.variables.get(_key_of(bucket))
         return None if row is None else bucket._load(row[1])
 
 
@@ -95,6 +102,10 @@ class VariableWriter(Writer):
             turn_id = self._root.turns.active
             if turn_id is None:
                 raise MisuseError(f'variable {key!r} has scope="turn", but no turn is running')
+            if self._root.variables.get(key) and key not in self._root.turn_variables:
+                raise InvalidValueError(
+                    f"{key!r} is the session's, and would go with the turn; use another key"
+                )
         self._emit(VariableChanged, key, freeze(value, key), False, turn_id)
         self._settle()
 
@@ -106,7 +117,7 @@ class VariableWriter(Writer):
         self._settle()
 
     def set_bucket(self, bucket: Bucket[T], value: T) -> None:
-        self.set_variable(bucket.key, bucket._dump(value))
+        self.set_variable(_key_of(bucket), bucket._dump(value))
 
     def set_metadata(self, changes: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Merge keys into the session's metadata. A value of None removes its key."""
@@ -132,6 +143,14 @@ class VariableWriter(Writer):
         """Log a plugin's own event, which changes nothing but ``seq``."""
         if not isinstance(event, Event) or "." not in event.type:
             raise wrong_type("event", 'an Event whose type looks like "plugin.name"', event)
+        declared = attrs.fields_dict(type(event))
+        if (
+            dataclasses.is_dataclass(event)
+            or getattr(event, "__dict__", {}).keys() - declared.keys()
+        ):
+            raise InvalidValueError(
+                f"declare {type(event).__name__} with @attrs.frozen, or its fields are lost"
+            )
         name = check_name(event.type, "type")
         fields = freeze_mapping(plugin_fields(event), name)
         cls = None if isinstance(event, UnknownEvent) else type(event)

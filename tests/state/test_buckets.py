@@ -80,6 +80,7 @@ def test_an_older_version_is_upgraded_a_step_at_a_time():
     [
         (Item(Decimal(1), Size.LARGE), "holds Cart, not Item"),
         (Cart(tags={5}), r"cart\.tags would not read back equal"),
+        (Cart(tags="abc"), r"cart\.tags would not read back equal"),
         (Cart(paid_at="today"), r"cart\.paid_at"),
     ],
 )
@@ -93,5 +94,9 @@ def test_what_would_not_read_back_equal_is_refused(value, complaint):
 def test_a_bucket_needs_a_class_and_defaults_for_what_it_leaves_out():
     with pytest.raises(InvalidValueError, match="attrs class or a dataclass"):
         Bucket("b", dict)
+    with pytest.raises(InvalidValueError, match="cannot be stored; change it, or name it in omit"):
+        Bucket("b", Cart)
+    with pytest.raises(InvalidValueError, match="expected a Bucket"):
+        AppState("s").get_bucket("cart")
     with pytest.raises(InvalidValueError, match="no field 'price' with a default"):
         Bucket("b", Item, omit=["price"])

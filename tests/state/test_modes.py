@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import functools
 import pickle
 import tracemalloc
@@ -12,6 +13,7 @@ from statebus.errors import (
     MisuseError,
     ToolStateError,
 )
+from statebus.events import Event
 
 
 def recorded():
@@ -172,3 +174,13 @@ def test_a_kept_version_costs_the_same_memory_at_any_size():
         return used / len(kept)
 
     assert bytes_a_version(20_000) < 2 * bytes_a_version(200)
+
+
+def test_an_event_whose_fields_would_be_lost_is_refused():
+    @dataclasses.dataclass(frozen=True)
+    class Noted(Event):
+        type = "test.dataclass"
+        note: str
+
+    with pytest.raises(InvalidValueError, match=r"attrs\.frozen"):
+        AppState("s").emit(Noted("lost"))

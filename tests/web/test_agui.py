@@ -130,7 +130,7 @@ async def test_a_failed_turn_is_a_run_error_whose_text_is_private(node, errors):
 async def test_a_run_writes_only_the_users_new_messages_and_needs_each_right(open_bus, serve):
     bus, rights = await open_bus(), {"read"}
     session = bus.session("s")
-    await session.add_message(Message.assistant(ToolUseBlock("pay"), id="m"))
+    await session.add_message(Message.assistant(ToolUseBlock("pay", key="m:0"), id="m"))
 
     async def ignore(turn, message, request):
         pass

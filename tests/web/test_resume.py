@@ -19,7 +19,7 @@ from statebus import Message, ToolUseBlock
 from statebus.blocking import StateBus
 
 with StateBus(sys.argv[1], lease=2).session("s").turn() as turn:
-    turn.add_message(Message.assistant(ToolUseBlock("pay"), id="m"))
+    turn.add_message(Message.assistant(ToolUseBlock("pay", key="m:0"), id="m"))
     os.kill(os.getpid(), signal.SIGKILL)
 """
 
@@ -33,7 +33,9 @@ async def go_on(turn, request):
 async def with_calls(bus, count=1):
     session = bus.session("s")
     await session.set_permissions(mode="ask")
-    await session.add_message(Message.assistant([ToolUseBlock("pay")] * count, id="m"))
+    await session.add_message(
+        Message.assistant([ToolUseBlock("pay", key=f"m:{n}") for n in range(count)], id="m")
+    )
     return session
 
 

@@ -35,7 +35,7 @@ async def texts(session):
 
 async def test_a_refusal_is_the_same_403_whether_or_not_the_session_exists(open_bus, serve):
     bus, asked = await open_bus(), []
-    await bus.session("s").add_message(Message.assistant(ToolUseBlock("pay"), id="m"))
+    await bus.session("s").add_message(Message.assistant(ToolUseBlock("pay", key="m:0"), id="m"))
 
     async def refuse(request, session_id, action):
         asked.append((session_id, action))
@@ -196,7 +196,9 @@ async def test_a_refusal_that_authorize_returns_lets_nobody_in(open_bus, serve, 
 async def test_approve_deny_and_cancel(open_bus, serve):
     bus = await open_bus()
     client, session = await serve(bus), bus.session("s")
-    await session.add_message(Message.assistant([ToolUseBlock("a"), ToolUseBlock("b")], id="m"))
+    await session.add_message(
+        Message.assistant([ToolUseBlock("a", key="m:0"), ToolUseBlock("b", key="m:1")], id="m")
+    )
 
     async def post(verb, **body):
         return await client.post(f"/sessions/s/{verb}", json=body)
@@ -290,7 +292,7 @@ def damaged(rng, value):
 @pytest.mark.embedded
 async def test_no_body_or_query_causes_a_server_error(target, open_bus, serve):
     bus, rng, seen = await open_bus(target), random.Random(6), set()
-    await bus.session("s").add_message(Message.assistant(ToolUseBlock("pay"), id="m"))
+    await bus.session("s").add_message(Message.assistant(ToolUseBlock("pay", key="m:0"), id="m"))
     client = await serve(bus, on_message=echo, show=Show.everything())
     image = {"type": "image", "source": {"type": "data", "value": "AA==", "mimeType": "image/png"}}
     for n in range(500):

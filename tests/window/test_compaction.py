@@ -1,7 +1,15 @@
 import anyio
 import pytest
 
-from statebus import Message, MessageWindow, StateBus, ToolUseBlock, Usage, estimate_tokens
+from statebus import (
+    Message,
+    MessageWindow,
+    StateBus,
+    ThinkingBlock,
+    ToolUseBlock,
+    Usage,
+    estimate_tokens,
+)
 from statebus.errors import CompactionError
 from tests.window.checker import check
 
@@ -156,3 +164,37 @@ async def test_the_file_cache_is_cleared_but_for_the_reserved_paths(bus, tmp_pat
         await session.read_file(name)
     await session.compact(listing, keep=2, keep_files=["kept.txt"])
     assert await session.cached_files() == [str(tmp_path / "kept.txt")]
+
+
+@pytest.mark.embedded
+async def test_an_old_open_call_blocks_nothing_and_returns_with_its_result(bus):
+    session = await talk(bus.session("s"), 1)
+    async with session.turn() as turn:
+        await turn.add_message(Message.assistant([ToolUseBlock("f", id="c")], id="call"))
+        await turn.submit_tool((await turn.snapshot()).pending_calls[0])
+    await talk(session, 3, first=1)
+    await session.compact(lambda messages: "summary", keep=2)
+    assert await window_of(session) == ["summary", "u3", "a3"]
+    await session.add_message(Message.tool_result("c", "at last", id="result"))
+    assert await window_of(session) == ["summary", "call", "result", "u3", "a3"]
+
+
+@pytest.mark.embedded
+async def test_compacting_in_a_tool_loop_keeps_the_step_with_its_thinking(bus):
+    session = await talk(bus.session("s"), 1)
+    await session.add_message(Message.user("Go"))
+    for n in range(8):
+        blocks = [ThinkingBlock("plan", "signed")] * (n == 0) + [ToolUseBlock("f", id="c")]
+        await session.add_message(Message.assistant(blocks, id=f"step{n}"))
+        await session.add_message(Message.tool_result("c", "ok", id=f"r{n}"))
+    await session.compact(lambda messages: "summary", keep=2)
+    assert await window_of(session) == ["summary", "step0", "r0", "step7", "r7"]
+
+
+@pytest.mark.embedded
+async def test_a_summary_too_long_for_the_window_is_shortened_there(bus):
+    session = await talk(bus.session("s"), 3)
+    await session.compact(lambda messages: "word " * 9000, keep=2)
+    window = MessageWindow(max_tokens=500).select(await session.snapshot())
+    check(window, max_tokens=500)
+    assert "characters left out" in window[0].text and window[-1].id == "a2"

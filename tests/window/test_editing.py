@@ -2,7 +2,15 @@ import functools
 
 import pytest
 
-from statebus import AppState, ImmutableState, Message, StateBus, ToolUseBlock, estimate_tokens
+from statebus import (
+    AppState,
+    ImmutableState,
+    Message,
+    MessageWindow,
+    StateBus,
+    ToolUseBlock,
+    estimate_tokens,
+)
 from statebus.errors import (
     ConflictError,
     InvalidValueError,
@@ -36,27 +44,58 @@ def test_each_edit_is_an_event_that_folds():
     kinds = ["message_replaced", "message_replaced", "message_pinned", "message_removed"]
     assert [event.type for event in events[5:]] == kinds
     assert (ids(state), state.pinned, state.current_turn) == (["u", "a", "r"], [], 1)
-    assert state.tool_calls["a:0"].result.content == "paid"
+    assert [call.result.content for call in state.tool_calls.values()] == ["paid"]
     assert before.messages[0].text == "My card is 4111"
     assert functools.reduce(ImmutableState.apply, events, ImmutableState("s")) == state
 
 
-def test_removing_a_result_reopens_its_call():
-    state = fill(AppState("s"))
-    state.remove_message("r")
-    assert [call.name for call in state.pending_calls] == ["pay"]
-    state.add_message(Message.tool_result("c", "again", id="r"))
-    assert (ids(state), state.index_of("r"), state.pending_calls) == (["u", "a", "v", "r"], 3, [])
+@pytest.mark.anyio
+@pytest.mark.parametrize("edit", [("remove_message", "r"), ("rewind", "a")], ids=str)
+@pytest.mark.embedded
+async def test_a_call_whose_result_is_gone_never_runs_again_but_can_be_answered(bus, edit):
+    session, runs = bus.session("s"), []
+    await session.update(fill)
+    await getattr(session, edit[0])(edit[1])
+    state = await session.snapshot()
+    assert state.pending_calls == state.open_calls == []
+    assert "was removed" in MessageWindow().select(state)[2].content[0].content
+    async with session.turn() as turn:
+        await turn.run_tool(state.messages[1].tool_calls[0], lambda: runs.append("again"))
+    await session.add_message(Message.tool_result("c", "[redacted]"))
+    assert MessageWindow().select(await session.snapshot())[2].content[0].content == "[redacted]"
+    assert runs == []
 
 
 def test_an_edit_cannot_break_a_pair_or_change_an_approved_call():
-    state = fill(AppState("s"))
+    state = AppState("s")
+    state.add_message(Message.assistant([ToolUseBlock("pay", id="c")], id="a"))
+    (call,) = state.pending_calls
     with pytest.raises(InvalidValueError, match="must keep its role and its tool calls"):
         state.replace_message("a", "no call now")
-    state.remove_message("r")
-    state.approve("a:0")
+    state.replace_message("a", [ToolUseBlock("pay", {"amount": 1}, id="c")])
+    state.approve(call.key)
     with pytest.raises(ToolStateError, match="it is allowed"):
         state.replace_message("a", [ToolUseBlock("pay", {"amount": 10**6}, id="c")])
+
+
+def test_an_old_approval_does_not_fit_a_message_regenerated_under_its_id():
+    state = AppState("s")
+    state.add_message(Message.assistant([ToolUseBlock("rm", {"path": "tmp"}, id="c")], id="a"))
+    (old,) = state.pending_calls
+    state.rewind("a", drop=True)
+    state.add_message(Message.assistant([ToolUseBlock("rm", {"path": "/"}, id="c")], id="a"))
+    with pytest.raises(NotFoundError, match="no tool call"):
+        state.approve(old.key)
+
+
+@pytest.mark.anyio
+@pytest.mark.embedded
+async def test_an_approval_does_not_carry_into_a_fork(bus):
+    parent, message = bus.session("parent"), Message.assistant([ToolUseBlock("pay")])
+    await parent.add_message(message)
+    await parent.approve(message.tool_calls[0].key)
+    states = [await session.snapshot() for session in (parent, await parent.fork("fork"))]
+    assert [state.open_calls[0].status for state in states] == ["allowed", "asking"]
 
 
 @pytest.mark.parametrize("method", ["remove_message", "pin_message", "rewind", "index_of"])

@@ -192,3 +192,31 @@ def test_trimming_in_large_steps_keeps_the_start_for_many_turns(limits):
 def test_a_senseless_limit_is_refused(options):
     with pytest.raises(InvalidValueError, match=next(iter(options))):
         MessageWindow(**options)
+
+
+def test_a_short_answer_after_a_long_turn_is_not_sent_alone():
+    steps = [message for n in range(30) for message in (calls(f"s{n}"), answer(f"s{n}"))]
+    state = state_of(*chat(2), user("task"), *steps, said("shall_i"), user("yes"))
+    window = MessageWindow(8).select(state)
+    assert ids(window) == ["task", "s28", "s28r", "s29", "s29r", "shall_i", "yes"]
+
+
+def test_a_message_in_the_middle_of_a_loop_costs_it_neither_task_nor_thinking():
+    steps = [message for n in "bcdef" for message in (calls(n), answer(n))]
+    state = state_of(user("task"), calls("a", THOUGHT), answer("a"), *steps, user("hurry"))
+    window = MessageWindow(8).select(state)
+    assert (ids(window), signed(window)) == (
+        ["task", "a", "ar", "e", "er", "f", "fr", "hurry"],
+        ["a"],
+    )
+
+
+@pytest.mark.anyio
+async def test_a_message_sent_after_the_window_was_chosen_comes_after_the_reply():
+    async with StateBus() as bus, bus.session("s").turn() as turn:
+        await turn.add_message(user("u"))
+        await turn.snapshot()
+        await turn.session.add_message(user("unseen"))
+        async with turn.reply(id="a") as reply:
+            await reply.text("An answer to u")
+        assert ids(MessageWindow().select(await turn.snapshot())) == ["u", "a", "unseen"]

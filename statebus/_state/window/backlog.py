@@ -67,10 +67,10 @@ def _cut(state: State, start: int, keep: int) -> int:
     root, messages = state._root, state.messages
     size = len(messages)
     stop = max(size - keep, 0)
-    # A call whose result may yet come, or has not been read by the model, stays.
+    # This turn's calls stay while a result may yet come, or has not been read by the model.
     for record in tools.open_calls(root):
         place = place_of(root, record.message_id)
-        if place > root.conversation.opener or record.status != "pending":
+        if place > root.conversation.opener:
             stop = min(stop, place)
     if size and messages[-1].tool_results:
         stop = min(stop, size - 1)

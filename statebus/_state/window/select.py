@@ -9,8 +9,8 @@ from statebus._model.data import Data, checked, value_class
 from statebus._model.message import Message
 from statebus._model.values import check_count, wrong_type
 from statebus._state.base import Reader
-from statebus._state.conversation import entry_of, place_of
-from statebus._state.editing import summary_of, token_total
+from statebus._state.conversation import entry_of, opens_turn, place_of
+from statebus._state.editing import summary_of
 from statebus._state.state import State
 from statebus._state.window.shorten import limit_images
 from statebus._state.window.steps import (
@@ -23,8 +23,10 @@ from statebus._state.window.steps import (
     stand_in_opener,
     step_at,
 )
-from statebus._state.window.thinking import without_stale_thinking
+from statebus._state.window.thinking import start_of_unfinished_loop, without_stale_thinking
 from statebus.errors import InvalidValueError, WindowTooSmallError
+
+_LONGEST_SEARCH = 2000
 
 
 def _limit(value: object, path: str) -> int | None:
@@ -104,28 +106,42 @@ class _Selection:
         self.prompt_seq = entry_of(self.root, prompt_id).seq if prompt_id else 0
         summary = summary_of(self.root)
         self.floor = max(self.prompt_seq, summary.through if summary else 0)
+        self.summarised_at = summary.seq if summary else 0
         self.head = [lone_step(summary.message, summary.tokens)] if summary else []
         self.whole = summary is None
 
     def choose(self) -> list[Step]:
-        older = map(self.tidy, newest_first(self.state, self.floor, token_total(self.root)))
+        older = map(self.tidy, newest_first(self.state, self.floor, self.summarised_at))
         newest = next(older, None)
         needed = {step.place: step for step in self.needed(newest)}
         self.make_minimum_fit(needed, newest)
         taken, complete = self.take(itertools.chain([newest] if newest else [], older), needed)
         if not complete:
-            taken = self.in_large_steps(taken)
-            self.whole = False
+            taken, self.whole = self.in_large_steps(taken), False
         # The summary can open the window, but only if nothing is missing between them.
         if not (complete and self.head):
             opener = next((index for index, step in enumerate(taken) if step.opens), 0)
+            if not complete and (steps := self.with_cut_turn(needed, taken, opener)):
+                return steps
             taken, self.whole = taken[opener:], self.whole and not opener
-        steps = self.arrange([*needed.values(), *taken])
-        while taken and not self.fits(steps):
-            # Only a stand-in opener that the minimum did not need can have caused this.
+        # Only a stand-in opener that the minimum did not need can make this too large.
+        while not self.fits(steps := self.arrange([*needed.values(), *taken])) and taken:
             taken, self.whole = taken[1:], False
-            steps = self.arrange([*needed.values(), *taken])
         return steps
+
+    def with_cut_turn(self, needed: dict[int, Step], taken: list[Step], end: int) -> list[Step]:
+        """Keep the end of a long earlier turn, and its user message, if it is most of the window.
+
+        Otherwise a "yes" after a long run of tools would be sent with nothing before it.
+        """
+        cut = [step for step in taken[:end] if step.place not in needed]
+        if not cut or (_count(cut) * 2 <= _count(taken) and _tokens(cut) * 2 <= self.max_tokens):
+            return []
+        anchors = list(self.anchors(cut[-1], start_of_unfinished_loop(taken) < end))
+        for first in range(end):
+            if self.fits(steps := self.arrange([*needed.values(), *anchors, *taken[first:]])):
+                return steps
+        return []
 
     def tidy(self, step: Step) -> Step:
         if self.images is not None:
@@ -158,27 +174,27 @@ class _Selection:
                 yield self.clip(step)
         if newest is None:
             return
-        if not newest.opens and (opener := self.opener()):
-            yield opener
-            yield from self.thinking_of_loop(opener, newest)
+        if not newest.opens:
+            yield from self.anchors(newest, newest.has_calls)
         yield newest
 
-    def opener(self) -> Step | None:
-        rows = self.root.conversation.entries.rows
-        for place in range(self.root.conversation.opener, -1, -1):
-            entry = rows.at(place)
-            if entry.seq <= self.floor:
-                break
-            if entry.message.role == "user" and (step := step_at(self.state, place)):
-                return step
-        return None
+    def anchors(self, last: Step, unfinished: bool) -> Iterator[Step]:
+        """What a turn that is cut short keeps beside its newest steps, which end with ``last``.
 
-    def thinking_of_loop(self, opener: Step, newest: Step) -> Iterator[Step]:
-        """An unfinished tool loop must begin with its thinking, which its first step may hold."""
-        if newest.has_calls and not newest.is_signed and opener.place + 1 < newest.place:
-            first = step_at(self.state, opener.place + 1)
-            if first and first.has_calls and first.is_signed:
-                yield self.clip(first)
+        That is its user message and, as an unfinished tool loop must begin with its thinking, the
+        first step if only that has any.
+        """
+        conversation = self.root.conversation
+        start = conversation.opener if conversation.opener < last.place else last.place - 1
+        for place in range(start, max(start - _LONGEST_SEARCH, -1), -1):
+            entry = conversation.entries.rows.at(place)
+            if opens_turn(entry.message) and (opener := step_at(self.state, place)):
+                if entry.seq > self.floor:
+                    yield opener
+                first = unfinished and not last.is_signed and step_at(self.state, place + 1)
+                if first and first.has_calls and first.is_signed and first.place != last.place:
+                    yield self.clip(first)
+                return
 
     def make_minimum_fit(self, needed: dict[int, Step], newest: Step | None) -> None:
         steps = self.arrange(needed.values())
@@ -188,6 +204,8 @@ class _Selection:
         for step in sorted(steps, key=lambda step: step is newest):
             if (excess := _tokens(steps) - self.max_tokens) > 0:
                 step.squeeze(self.state, step.tokens - int(excess))
+        if self.head and (excess := _tokens(steps) - self.max_tokens) > 0:
+            self.head[0].squeeze(self.state, self.head[0].tokens - int(excess), text=True)
         for size, limit, unit in (
             (_count(steps), self.max_messages, "messages"),
             (_tokens(steps), self.max_tokens, "tokens"),
@@ -226,7 +244,7 @@ class _Selection:
     def arrange(self, steps: Iterable[Step]) -> list[Step]:
         """Put steps in order behind the summary. Of two for one entry, the first is used."""
         unique = {step.place: step for step in reversed(list(steps))}
-        ordered = self.head + sorted(unique.values(), key=lambda step: step.entry.began)
+        ordered = self.head + sorted(unique.values(), key=lambda s: (s.entry.began, -s.entry.seq))
         if ordered and not ordered[0].opens:
             ordered.insert(0, stand_in_opener(self.state))
         return ordered

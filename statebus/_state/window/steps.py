@@ -14,12 +14,13 @@ from statebus._model.message import Message, Source
 from statebus._state import tools
 from statebus._state.base import Reader
 from statebus._state.buckets import Entry
-from statebus._state.conversation import entry_of
+from statebus._state.conversation import entry_of, place_of
 from statebus._state.window.shorten import shorten
 
 #: The timestamp of messages that only a window has, so that a window depends on no clock.
 NO_TIME = datetime.fromtimestamp(0, UTC)
 _NO_RESULT = "This call has no result yet."
+_REMOVED = "The result of this call was removed."
 
 
 @attrs.define(eq=False, repr=False)
@@ -143,7 +144,7 @@ def _add_results(state: Reader, step: Step) -> None:
         if record.result is None or record.result_message_id is None:
             stand_in = Message.tool_result(
                 record.call,
-                _NO_RESULT,
+                _NO_RESULT if record.result is None else _REMOVED,
                 is_error=True,
                 error_type="no_result",
                 id=derived_id(record.call.key, "open"),
@@ -155,12 +156,15 @@ def _add_results(state: Reader, step: Step) -> None:
             step.add(state, entry_of(root, record.result_message_id), not_blank([record.result]))
 
 
-def newest_first(state: Reader, floor: int, total: int) -> Iterator[Step]:
+def newest_first(state: Reader, floor: int, summarised_at: int) -> Iterator[Step]:
     """Yield the steps whose entries come after seq ``floor``.
 
     A message that arrived while a reply was streaming is newer than that reply, which never saw it.
+    An older call comes back if its result arrived after ``summarised_at``, the summary's seq.
     """
-    rows = state._root.conversation.entries.rows
+    root = state._root
+    rows, total = root.conversation.entries.rows, root.conversation.tokens
+    revived: set[str] = set()
     reply: Step | None = None
     for place in reversed(range(rows.size)):
         entry = rows.at(place)
@@ -170,6 +174,13 @@ def newest_first(state: Reader, floor: int, total: int) -> Iterator[Step]:
         if entry.seq <= floor:
             break
         total -= entry.tokens
+        for key in entry.answers if entry.seq > summarised_at > 0 else ():
+            row = root.tools.calls.get(key)
+            if row and (id := row[1].message_id) not in revived and entry_of(root, id).seq <= floor:
+                revived.add(id)
+                if step := step_at(state, place_of(root, id)):
+                    step.offset = total
+                    yield step
         if step := step_at(state, place):
             step.offset = total
             if entry.began < entry.seq and reply is None:

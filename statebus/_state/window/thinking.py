@@ -13,15 +13,15 @@ def without_stale_thinking(state: Reader, steps: Sequence[Step], whole: bool) ->
     The thinking of an unfinished tool loop stays regardless, since a provider demands it.
     """
     touched = state._root.edits.touched
-    loop_start = _start_of_unfinished_loop(steps)
+    loop_start = start_of_unfinished_loop(steps)
     stale, settled = not whole, 0
     messages: list[Message] = []
     for index, step in enumerate(steps):
         first, entry = step.messages[0], step.entry
         if step.is_signed:
-            edited = touched is not None and touched[0] <= entry.seq and entry.began < touched[1]
+            edited = touched is not None and touched[0] <= entry.seq and entry.began <= touched[1]
             # A result that came after this reply began was a stand-in when it was written.
-            stale = stale or edited or settled > entry.began
+            stale = stale or edited or settled >= entry.began
             if stale and index < loop_start:
                 first = without_signed(first)
         messages += [first, *step.messages[1:]] if first.content else []
@@ -34,9 +34,10 @@ def without_signed(message: Message) -> Message:
     return message if len(blocks) == len(message.content) else message.replace(content=blocks)
 
 
-def _start_of_unfinished_loop(steps: Sequence[Step]) -> int:
+def start_of_unfinished_loop(steps: Sequence[Step]) -> int:
+    """A loop is unfinished if the model's last message made calls, whatever was said since."""
     start = len(steps)
-    while start and steps[start - 1].entry.message.role == "system":
+    while start and steps[start - 1].entry.message.role != "assistant":
         start -= 1
     if not (start and steps[start - 1].has_calls):
         return len(steps)
