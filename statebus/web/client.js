@@ -259,12 +259,8 @@ async function* batches(body) {
   }
 }
 
-/** Asked only when needed, and in two steps: a bundle may have no import.meta, and webpack takes
- * the usual spelling for a file to include. */
-function here() {
-  const moduleUrl = import.meta.url;
-  return new URL(".", moduleUrl);
-}
+/** Asked only when no URL is given, since a bundle may have no import.meta. */
+const here = () => new URL(".", import.meta.url);
 
 async function request({ url = here(), headers, credentials }, path, query, { body, signal } = {}) {
   const given = Object.entries(query).filter(([, value]) => value != null);
