@@ -76,13 +76,15 @@ class Step:
     def squeeze(self, state: Reader, room: int, *, text: bool = False) -> None:
         """Shorten as little as makes the whole step fit in ``room`` tokens, if anything does."""
         start = 0 if text else 1
-        room -= sum(self.sizes[:start])
+        left = room - sum(self.sizes[:start])
         sizes = sorted(self.sizes[start:])
         for done, size in enumerate(sizes):
-            if size > (share := room // (len(sizes) - done)):
+            if size > (share := left // (len(sizes) - done)):
                 self.shorten(state, share, text=text)
-                return
-            room -= size
+                break
+            left -= size
+        if self.tokens > room:  # Some could not get down to their share.
+            self.shorten(state, 0, text=text)
 
     def merge_results(self, state: Reader) -> None:
         if len(self.messages) > 2:
