@@ -6,6 +6,7 @@ import click
 
 from statebus import Message, SessionInfo, Snapshot
 from statebus.cli._common import (
+    PAGE,
     counted,
     existing_bus,
     existing_session,
@@ -21,7 +22,6 @@ from statebus.cli._text import local_time, paragraphs, speaker, summary
 from statebus.errors import NotFoundError
 from statebus.values import dump_json, to_json_data
 
-_PAGE = 500
 _COUNT = click.IntRange(0, 2**60)
 session_argument = click.argument("session_id", metavar="SESSION")
 
@@ -41,7 +41,7 @@ def ls(store: str, limit: int | None, where: tuple[str, ...], as_json: bool) -> 
 async def _list(store: str, limit: int | None, where: dict[str, str], as_json: bool) -> None:
     listed = 0
     async with existing_bus(store) as bus:
-        async for info in bus.sessions(min(limit or _PAGE, _PAGE), where=where):
+        async for info in bus.sessions(min(limit or PAGE, PAGE), where=where):
             if not listed and not as_json:
                 say(f"{'UPDATED':<19}  {'EVENTS':>7}  SESSION")
             (_print_info_json if as_json else _print_info)(info)

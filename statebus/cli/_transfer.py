@@ -20,7 +20,7 @@ from statebus.cli._common import (
     warn,
 )
 from statebus.cli._progress import progress_bar
-from statebus.errors import ConflictError, FormatError, InvalidValueError
+from statebus.errors import ConflictError, CorruptLogError, FormatError, InvalidValueError
 from statebus.formats import anthropic, openai_chat, openai_responses
 from statebus.formats.files import ImportReport, import_file
 
@@ -65,7 +65,7 @@ def import_(
                     on_problem=warn,
                     on_progress=advance,
                 )
-        except (ConflictError, FormatError, InvalidValueError) as error:
+        except (ConflictError, CorruptLogError, FormatError, InvalidValueError) as error:
             warn(error)
             return False
         _print_report(path, report, as_json)

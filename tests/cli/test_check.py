@@ -7,7 +7,7 @@ import pytest
 from statebus import Message
 from statebus.formats import openai_chat
 from tests.cli.support import json_lines, state_of, statebus, with_bus
-from tests.formats.files.support import CHAT, OUTLINE, outline
+from tests.formats.files.support import CHAT, OUTLINE, outline, save
 
 STORE = ("--store", "chat.db")
 
@@ -106,3 +106,10 @@ def test_salvage_leaves_a_session_that_can_go_on(tmp_path, store, session_id, se
     saved = state_of(store, f"{session_id}-salvaged")
     assert outline(saved.messages) == expected
     assert (saved.open_calls, saved.status, saved.draft) == ([], "idle", None)
+
+
+def test_a_damaged_session_does_not_stop_the_import_of_other_files(tmp_path, store):
+    damage(store, "long", 50)
+    files = [save(tmp_path, CHAT, name) for name in ("long.json", "new.json")]
+    assert "record 50" in statebus(tmp_path, "import", *files, *STORE, status=1).stderr
+    assert outline(state_of(store, "new").messages) == OUTLINE

@@ -1,8 +1,8 @@
 """Storing a file's conversations as sessions."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 
 import anyio
 import anyio.to_thread
@@ -59,9 +59,8 @@ async def import_file(
         job = _Import(bus, source.name, session_id, strict, delay, reporter(False, on_problem))
         problems: list[Problem] = []
         reading = Reading(source, problems.append)
-        with closing(reading.conversations()) as conversations:
-            batches = _batches(conversations, reading)
-            while (batch := await anyio.to_thread.run_sync(_next, batches)) is not None:
+        with _in_a_thread(reading) as next_batch:
+            while (batch := await next_batch()) is not None:
                 for problem in problems:
                     job.report(problem)
                 problems.clear()
@@ -74,9 +73,8 @@ async def import_file(
 async def _check(source: Source, strict: bool, *, only_one: bool) -> None:
     reading = Reading(source, reporter(strict, lambda problem: None))
     seen: list[Conversation] = []
-    with closing(reading.conversations()) as conversations:
-        batches = _batches(conversations, reading)
-        while (batch := await anyio.to_thread.run_sync(_next, batches)) is not None:
+    with _in_a_thread(reading) as next_batch:
+        while (batch := await next_batch()) is not None:
             seen = seen[:1] + batch
             if only_one and len({conversation.id for conversation in seen}) > 1:
                 raise InvalidValueError(
@@ -84,8 +82,17 @@ async def _check(source: Source, strict: bool, *, only_one: bool) -> None:
                 )
 
 
-def _next(batches: Iterator[list[Conversation]]) -> list[Conversation] | None:
-    return next(batches, None)
+@contextmanager
+def _in_a_thread(reading: Reading) -> Iterator[Callable[[], Awaitable[list[Conversation] | None]]]:
+    """Give a function that reads the next batch off the event loop, or None at the end."""
+    conversations = reading.conversations()
+    batches = _batches(conversations, reading)
+    try:
+        yield lambda: anyio.to_thread.run_sync(lambda: next(batches, None))
+    finally:
+        # `task.cancel()` leaves the thread inside the generator, which closes once that lets go.
+        with suppress(ValueError):
+            conversations.close()
 
 
 def _batches(found: Iterator[Conversation], reading: Reading) -> Iterator[list[Conversation]]:

@@ -1,9 +1,13 @@
+import asyncio
+import threading
+
 import pytest
 
 from statebus import Message, StateBus
 from statebus.errors import ConflictError, FormatError, InvalidValueError
 from statebus.formats import anthropic, openai_chat, openai_responses
 from statebus.formats.files import import_file
+from statebus.formats.files._reading import Reading
 from statebus.values import load_json
 from tests.formats.files.support import CHAT, OUTLINE, assistant, lines, outline, save, user
 
@@ -151,3 +155,29 @@ async def test_the_sample_transcripts_import(bus, samples):
     assert (await import_file(bus, folder / "simonw-sample.jsonl", strict=True)).added == 7
     report = await import_file(bus, folder / "cclog-edge-cases.jsonl", on_problem=problems.append)
     assert (report.added, [problem.line for problem in problems]) == (12, [10, 11, 13, 14, 15, 16])
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_task_that_is_cancelled_while_the_file_is_read_ends_as_cancelled(
+    tmp_path, monkeypatch, strict
+):
+    inside, go_on, closed = threading.Event(), threading.Event(), threading.Event()
+
+    def slowly(self):
+        inside.set()
+        go_on.wait(30)
+        closed.set()
+        yield from ()
+
+    async def cancel_an_import():
+        async with StateBus() as bus:
+            task = asyncio.create_task(import_file(bus, save(tmp_path, CHAT), strict=strict))
+            await asyncio.to_thread(inside.wait, 30)
+            task.cancel()
+            await asyncio.wait([task])
+            go_on.set()
+            assert task.cancelled()
+
+    monkeypatch.setattr(Reading, "conversations", slowly)
+    asyncio.run(cancel_an_import())
+    assert closed.wait(30)
