@@ -45,13 +45,23 @@ class _Record:
     parent: "_Record | None"
     thread: "_Thread"
     is_meta: bool
+    #: With no uuid, no record can name this one as its parent.
+    is_unnamed: bool
 
     @property
     def reply_id(self) -> str:
         message = self.node.value if self.node else {}
         return as_name(message.get("id")) if message.get("role") == "assistant" else ""
 
-    def ids(self, kind: str, key: str) -> set[str]:
+    @property
+    def calls(self) -> set[str]:
+        return self._ids("tool_use", "id")
+
+    @property
+    def answers(self) -> set[str]:
+        return self._ids("tool_result", "tool_use_id")
+
+    def _ids(self, kind: str, key: str) -> set[str]:
         content = self.node.value.get("content") if self.node else None
         blocks = content if isinstance(content, list) else []
         return {str(b.get(key)) for b in blocks if isinstance(b, dict) and b.get("type") == kind}
@@ -86,7 +96,8 @@ class Transcript:
         lane = self._session, aside, agent if aside else ""
         parent = self._parent(value, lane)
         thread = parent.thread if parent else self._start(aside and (agent or uuid[:8] or "1"))
-        record = self._latest[lane] = _Record(message, parent, thread, bool(value.get("isMeta")))
+        is_meta = bool(value.get("isMeta") or _queued_prompt(value))
+        record = self._latest[lane] = _Record(message, parent, thread, is_meta, not uuid)
         if uuid:
             self._by_uuid[uuid] = record
         if message:
@@ -121,6 +132,8 @@ class Transcript:
 def _message(node: Node) -> Node | None:
     value = node.value
     kind, message = keyword(value["type"]), value.get("message")
+    if prompt := _queued_prompt(value):
+        kind, message = "user", {"content": prompt}
     if kind in _SPOKEN and isinstance(message, dict) and "content" in message:
         return node.holding(message | {"role": kind, "timestamp": value.get("timestamp")})
     if kind in _SPOKEN:
@@ -130,19 +143,41 @@ def _message(node: Node) -> Node | None:
     return None
 
 
-def _living(records: list[_Record]) -> list[_Record]:
+def _queued_prompt(value: Json) -> Any:
+    """What is typed while a tool runs is saved only as an attachment."""
+    match value:
+        case {"attachment": {"type": "queued_command", "prompt": prompt}}:
+            return prompt
+    return None
+
+
+def _ancestry(at: _Record | None) -> set[_Record]:
     path: set[_Record] = set()
-    at = records[-1] if records else None
     while at is not None:
         path.add(at)
         at = at.parent
+    return path
+
+
+def _last_path(records: list[_Record]) -> set[_Record]:
+    """A result that is written late does not take the thread back to its call."""
+    spoken = (record for record in reversed(records) if not record.answers)
+    path = _ancestry(next(spoken, None))
+    if records and records[-1].answers.isdisjoint(id for one in path for id in one.calls):
+        return _ancestry(records[-1])
+    return path | _ancestry(records[-1] if records else None)
+
+
+def _living(records: list[_Record]) -> list[_Record]:
+    path = _last_path(records)
     replies = {record.reply_id for record in path} - {""}
     kept = path | {record for record in records if record.reply_id in replies}
-    unanswered = {id for record in kept for id in record.ids("tool_use", "id")}
-    unanswered -= {id for record in kept for id in record.ids("tool_result", "tool_use_id")}
+    unanswered = {id for record in kept for id in record.calls}
+    unanswered -= {id for record in kept for id in record.answers}
     for record in records:
-        answers = record.ids("tool_result", "tool_use_id") & unanswered
-        if answers or (record.is_meta and record.parent in kept and record.parent not in path):
+        answers = record.answers & unanswered
+        is_aside = record.is_unnamed or (record.is_meta and record.parent not in path)
+        if answers or (is_aside and record.parent in kept):
             kept.add(record)
             unanswered -= answers
     for is_kept, run in itertools.groupby(records, kept.__contains__):
@@ -166,8 +201,6 @@ def _joined(records: list[_Record]) -> list[Node]:
         nodes.append(record.node)
         if record.reply_id and isinstance(message["content"], list):
             replies[record.reply_id] = message
-        elif message["role"] == "user" and not (
-            record.is_meta or record.ids("tool_result", "tool_use_id")
-        ):
+        elif message["role"] == "user" and not (record.is_meta or record.answers):
             replies.clear()
     return nodes

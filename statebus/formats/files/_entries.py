@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from statebus import Usage
 from statebus.errors import FormatError, InvalidValueError
-from statebus.formats._wire import ANTHROPIC, CHAT, RESPONSES, Json, as_list
+from statebus.formats._wire import ANTHROPIC, CHAT, RESPONSES, Json
 from statebus.formats.files._frameworks import (
     CONTENT_KEYS,
     ROLE_KEYS,
     ROLES,
-    calls_in_text,
     is_item,
     is_response,
+    listed_calls,
     unwrap,
 )
 from statebus.formats.files._parts import (
@@ -84,6 +84,8 @@ def _entry(rest: Json, node: Node, calls: Calls) -> Entry:
     if first_of(rest, ROLE_KEYS) is None:
         if not isinstance(rest.get("type"), str):
             raise FormatError(f"an object with the keys {list(rest)!r:.80} has no role")
+        if "payload" in rest and not is_item(rest):
+            raise FormatError(f"the {rest['type']!r:.40} record holds no message")
         return Entry(_item(rest), RESPONSES if is_item(rest) else None, node, options)
     if rest.get("type") == "message" and is_response(rest):
         role, content = _take_role(rest), rest["content"]
@@ -118,7 +120,7 @@ def _wire(rest: Json, node: Node, calls: Calls) -> tuple[Json, str | None]:
         return _result(role, content, rest, node, calls)
     asked = _take_calls(rest)
     if role == "function_call":
-        role, content, asked = "assistant", None, calls_in_text(content)
+        role, content, asked = "assistant", None, listed_calls(content)
     if asked and role != "assistant":
         raise FormatError(f"a {role} message cannot make tool calls")
     if isinstance(content, dict):
@@ -128,9 +130,11 @@ def _wire(rest: Json, node: Node, calls: Calls) -> tuple[Json, str | None]:
     wire: Json = {"role": role} if content is _ABSENT else {"role": role, "content": content}
     format = _format_of(content)
     if format == ANTHROPIC:
-        made = {part.get("id") for part in content if part["type"] == "tool_use"}
-        blocks = [call for call in map(calls.block, asked) if call["id"] not in made]
-        return wire | {"content": content + blocks}, format
+        blocks = [calls.block(call, node.report) for call in asked]
+        return wire | {"content": _with_calls(content, blocks)}, format
+    if asked and isinstance(content, list):
+        # LangChain leaves the Responses item of each call in the content.
+        wire["content"] = [part for part in content if part["type"] != "function_call"] or None
     if not asked and (format == RESPONSES or rest.get("type") == "message"):
         fields = {key: rest.pop(key) for key in ("type", "id", "status", "phase") if key in rest}
         return wire | fields, RESPONSES
@@ -141,6 +145,20 @@ def _wire(rest: Json, node: Node, calls: Calls) -> tuple[Json, str | None]:
         raise FormatError("the message has no content")
     is_plain = len(wire) == 2 and isinstance(content, str | list) and role != "developer"
     return wire, format if is_plain else CHAT
+
+
+def _with_calls(content: list[Json], blocks: list[Json]) -> list[Json]:
+    """LangChain gives a call twice, and in a streamed reply the part's input is left empty."""
+    inputs = {block["id"]: block["input"] for block in blocks}
+    made = {part.get("id") for part in content if part["type"] == "tool_use"}
+    filled = [
+        {"type": "tool_use", "id": part["id"], "name": part["name"], "input": inputs[part["id"]]}
+        if part["type"] == "tool_use" and not part.get("input") and inputs.get(part.get("id"))
+        else part
+        for part in content
+        if not (blocks and part["type"] == "function_call")
+    ]
+    return filled + [block for block in blocks if block["id"] not in made]
 
 
 def _result(role: str, content: Any, rest: Json, node: Node, calls: Calls) -> tuple[Json, str]:
@@ -203,11 +221,7 @@ def _take_calls(rest: Json) -> list[Any]:
     found = [
         _take(rest, keys, None) for keys in (("tool_calls", "toolCalls"), ("invalid_tool_calls",))
     ]
-    return [
-        call
-        for calls in found
-        for call in ([calls] if isinstance(calls, dict) else as_list(calls or [], "'tool_calls'"))
-    ]
+    return [call for calls in found if calls for call in listed_calls(calls)]
 
 
 def _lift_extras(rest: Json) -> None:

@@ -75,7 +75,7 @@ def unwrap(value: Any) -> list[Json]:
     if _is_pydantic_ai(value):
         return _pydantic_ai(value)
     if _is_typed(value):
-        return [{"role": value["type"], **_without(value, "type")}]
+        return [{"role": _class_role(value["type"]), **_without(value, "type")}]
     if (inner := _wrapped(value)) is not None:
         return unwrap(inner)
     return [value]
@@ -93,7 +93,11 @@ def _is_pair(value: Any) -> bool:
 def _is_typed(value: Json) -> bool:
     """LangChain, among others, gives the role as the type."""
     said = first_of(value, CONTENT_KEYS)
-    return keyword(value.get("type")) in ROLES and isinstance(said, str | list)
+    return _class_role(value.get("type")) in ROLES and isinstance(said, str | list)
+
+
+def _class_role(kind: object) -> str:
+    return keyword(kind).removesuffix("chunk").removesuffix("message")
 
 
 def _wrapped(value: Json) -> Json | None:
@@ -104,7 +108,7 @@ def _wrapped(value: Json) -> Json | None:
     kind = value.get("type")
     if kind == "constructor" and isinstance(value.get("id"), list) and value["id"]:
         kind = value["id"][-1]
-    role = keyword(kind).removesuffix("chunk").removesuffix("message")
+    role = _class_role(kind)
     if role in ROLES and "role" not in inner and not _SAYING.isdisjoint(inner):
         inner = {"role": role, **_without(inner, "type")}
     if not (_has_role(inner) or is_item(inner) or _is_typed(inner) or is_response(inner)):
@@ -142,7 +146,7 @@ def _autogen(value: Json) -> Json:
         return rest | {"role": "assistant", "content": content}
     if kind.endswith("Event"):
         raise FormatError(f"a {kind:.40} is not a message")
-    role = ROLES.get(keyword(kind).removesuffix("message"))
+    role = ROLES.get(_class_role(kind))
     if role is None and "source" not in value:
         raise FormatError(f"a {kind:.40} with no 'source' has no role")
     is_user = keyword(value.get("source")).startswith(("user", "human"))
@@ -156,7 +160,10 @@ def _is_pydantic_ai(value: Json) -> bool:
 def _pydantic_ai(value: Json) -> list[Json]:
     if value["kind"] == "response":
         return [{"role": "assistant", **_without(value, "kind")}]
-    return [_request_part(as_object(part, "a part")) for part in value["parts"]]
+    parts = [_request_part(as_object(part, "a part")) for part in value["parts"]]
+    if parts:
+        parts[-1]["instructions"] = value.get("instructions")
+    return parts
 
 
 def _request_part(part: Any) -> Json:
@@ -171,8 +178,8 @@ def _request_part(part: Any) -> Json:
     }
 
 
-def calls_in_text(content: object) -> list[Any]:
-    """Read a ShareGPT ``function_call`` turn, whose text is a call or a list of calls."""
+def listed_calls(content: object) -> list[Any]:
+    """Read a call or a list of calls, which ShareGPT and database dumps give as JSON text."""
     calls = load_json(content) if isinstance(content, str) else content
     return calls if isinstance(calls, list) else [calls]
 

@@ -13,7 +13,10 @@ _LISTS = (
     *("chat_messages", "contents", "items", "turns", "traj", "trajectory", "dialog", "dialogue"),
     *("chat", "thread", "transcript", "prompt", "data"),
 )
-_WRAPPERS = (*_LISTS, "request", "body", "sessions", "chats", "threads", "llm_context", "kwargs")
+_WRAPPERS = (
+    *_LISTS,
+    *("request", "body", "params", "sessions", "chats", "threads", "llm_context", "kwargs"),
+)
 _PROMPTS = ("system", "instructions", "system_prompt", "systemInstruction", "system_instruction")
 _ANSWERS = ("response", "output", "completion")
 _DESCRIBING = ("title", "name", "model", "user", "user_id")
@@ -123,7 +126,20 @@ def _request(node: Node, key: str, name: str) -> Found:
             node.child(other).report(f"skipped: a second list of messages, beside {key!r}")
     is_responses = key == "input" or "instructions" in value
     hint = RESPONSES if is_responses else ANTHROPIC if "system" in value else None
-    return Found(name, node, prompts + entries + _answers(node), hint, _metadata(value))
+    answers = _answers(node)
+    question = value.get("input")
+    if question and isinstance(question, str) and not _is_last_asked(question, entries):
+        if answers:
+            entries.append(_said("user", node.child("input")))
+        else:
+            node.child("input").report(f"skipped: text beside the messages in {key!r}")
+    return Found(name, node, prompts + entries + answers, hint, _metadata(value))
+
+
+def _is_last_asked(question: str, entries: list[Node]) -> bool:
+    """Whether the history already ends with this question, or with it and its answer."""
+    last = [entry.value for entry in entries[-2:] if isinstance(entry.value, dict)]
+    return any(question in message.values() for message in last)
 
 
 def _shown_branch(node: Node) -> list[Node]:

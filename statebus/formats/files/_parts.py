@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from statebus.errors import FormatError
-from statebus.formats._wire import Json, as_object
+from statebus.formats._wire import BAD_SHAPE, Json, as_object
+from statebus.formats.files._media import media_block
 from statebus.formats.files._types import first_of, keyword
 from statebus.values import dump_json, load_json
 
@@ -16,7 +18,10 @@ _NAMES = ("name", "tool_name", "toolName")
 _ARGUMENTS = ("arguments", "args", "input", "parameters")
 _CONTENT = ("text", "image", "image_url", "document", "search_result", "file", "input_audio")
 _WIRE_TYPE = re.compile("[a-z0-9_]+")
+_FAILED = ("error", "failed", "denied", "interrupted", "retried", "skipped")
 _RESULTS = ("content", "output", "result", "response")
+
+Warn = Callable[[str], None]
 
 
 class Calls:
@@ -37,16 +42,16 @@ class Calls:
         function = {"name": first_of(named, _NAMES), "arguments": text}
         return {"id": self._id(call), "type": "function", "function": function}
 
-    def block(self, given: object) -> Json:
-        """Return an Anthropic call."""
+    def block(self, given: object, warn: Warn) -> Json:
+        """Return an Anthropic call, whose input can only be an object."""
         call = self.chat(given)
         name, text = call["function"]["name"], call["function"]["arguments"]
-        return {
-            "type": "tool_use",
-            "id": call["id"],
-            "name": name,
-            "input": load_json(text or "{}"),
-        }
+        block = {"type": "tool_use", "id": call["id"], "name": name}
+        with suppress(*BAD_SHAPE):
+            if isinstance(parsed := load_json(text or "{}"), dict):
+                return block | {"input": parsed}
+        warn(f"the arguments of {name!r:.40} are not a JSON object; they are kept under 'input'")
+        return block | {"input": {"input": text}}
 
     def _id(self, call: Any) -> str:
         if found := _one_id(first_of(call, (*_CALL_IDS, "id"))):
@@ -80,7 +85,9 @@ def result_content(value: object) -> Any:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, list) and value and all(map(_is_content_part, value)):
-        return [part if "type" in part else _text(part["text"]) for part in value]
+        return [
+            media_block(part) or (part if "type" in part else _text(part["text"])) for part in value
+        ]
     return dump_json(value)
 
 
@@ -95,7 +102,10 @@ def result_block(given: object) -> Json:
     result = as_object(given, "a tool result")
     named = {"call_id": result.get("id"), **result}
     output = first_of(result, _RESULTS)
-    failed = result.get("status") == "error" or first_of(result, ("is_error", "isError")) is True
+    failed = first_of(result, ("status", "outcome")) in _FAILED
+    failed = failed or first_of(result, ("is_error", "isError")) is True
+    if (error := result.get("error")) and isinstance(error, str):
+        output, failed = output or error, True
     if isinstance(output, dict) and output.keys() == {"type", "value"}:
         output, failed = output["value"], failed or str(output["type"]).startswith("error")
     block = {"type": "tool_result", "tool_use_id": answered_id(named)}
@@ -104,19 +114,33 @@ def result_block(given: object) -> Json:
     )
 
 
-def rewrite_parts(content: list[Any], calls: Calls, warn: Callable[[str], None]) -> list[Json]:
-    return [new for part in content if (new := _part(part, calls, warn)) is not None]
+def rewrite_parts(content: list[Any], calls: Calls, warn: Warn) -> list[Json]:
+    """A part that cannot be read is skipped alone, unless the message has no other."""
+    parts, errors = [], []
+    for part in content:
+        try:
+            if (new := _part(part, calls, warn)) is not None:
+                parts.append(new)
+        except FormatError as error:
+            errors.append(error)
+    if errors and not parts:
+        raise errors[0]
+    if errors:
+        warn(f"skipped {len(errors):,} of the message's parts: {errors[0]}")
+    return parts
 
 
-def _part(part: Any, calls: Calls, warn: Callable[[str], None]) -> Json | None:
+def _part(part: Any, calls: Calls, warn: Warn) -> Json | None:
     if isinstance(part, str):
         return _text(part)
     part = dict(as_object(part, "a content part"))
+    if media := media_block(part):
+        return media
     kind = first_of(part, ("type", "part_kind", "block_type"))
     if kind is None:
-        return _untyped(part, calls)
+        return _untyped(part, calls, warn)
     if kind in ("tool-call", "tool_call"):
-        return calls.block(part)
+        return calls.block(part, warn)
     if kind in ("tool-result", "tool-return"):
         return result_block(part)
     if kind == "step-start":
@@ -146,21 +170,14 @@ def _part(part: Any, calls: Calls, warn: Callable[[str], None]) -> Json | None:
     return part  # type: ignore[no-any-return]
 
 
-def _untyped(part: Json, calls: Calls) -> Json:
+def _untyped(part: Json, calls: Calls, warn: Warn) -> Json:
     """Read a Gemini or a Bedrock part, whose key says what it is."""
     if isinstance(text := part.get("text"), str):
         return {"type": "thinking", "thinking": text} if part.get("thought") else _text(text)
     if call := first_of(part, ("functionCall", "function_call", "toolUse")):
-        return calls.block(call)
+        return calls.block(call, warn)
     if result := first_of(part, ("functionResponse", "function_response", "toolResult")):
         return result_block(result)
-    if inline := first_of(part, ("inlineData", "inline_data")):
-        media_type = str(first_of(inline, ("mimeType", "mime_type")))
-        source = {"type": "base64", "media_type": media_type, "data": inline["data"]}
-        return {
-            "type": "image" if media_type.startswith("image/") else "document",
-            "source": source,
-        }
     raise FormatError(f"a part with the keys {list(part)!r:.80} cannot be read")
 
 

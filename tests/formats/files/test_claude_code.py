@@ -129,3 +129,23 @@ async def test_importing_after_every_line_gives_one_whole_session(tmp_path):
             report = await import_file(bus, save(tmp_path, lines(*PARALLEL[:end])), strict=True)
             assert report.sessions == ("s",)
         assert outline((await bus.session("s").snapshot()).messages) == JOINED
+
+
+@pytest.mark.parametrize(
+    ("links", "parent"),
+    [
+        ({"uuid": "t", "parentUuid": "ry"}, "t"),
+        ({"uuid": "t", "parentUuid": "rz"}, "ry"),
+        ({}, "ry"),
+    ],
+)
+def test_a_prompt_typed_while_a_tool_ran_is_kept(tmp_path, links, parent):
+    attachment = {"type": "queued_command", "prompt": "Hurry"}
+    typed = {"type": "attachment", "sessionId": "s", "attachment": attachment} | links
+    found = read_clean(save(tmp_path, lines(*PARALLEL[:-1], typed, replies("e", parent, "Done"))))
+    assert outline(found.messages) == [*JOINED[:-1], ("user", "Hurry"), JOINED[-1]]
+
+
+def test_a_result_that_is_written_last_abandons_nothing(tmp_path):
+    found = read_clean(save(tmp_path, lines(*PARALLEL[:3], *PARALLEL[4:], PARALLEL[3])))
+    assert outline(found.messages) == [*JOINED[:2], *JOINED[3:], JOINED[2]]

@@ -1,5 +1,7 @@
 """One conversation, as each framework saves it."""
 
+import json
+
 import pytest
 
 from statebus import AppState
@@ -205,3 +207,95 @@ def test_a_chatgpt_export_gives_the_branch_that_was_shown(tmp_path):
     (found,), [(_, text)] = read(save(tmp_path, export))
     assert (found.id, outline(found.messages)) == ("c-1", [("user", "Hi"), ("assistant", "Hello")])
     assert "mapping.other: skipped: an abandoned branch" in text
+
+
+PNG = "image/png"
+IMAGES = {
+    "langchain": {"type": "image", "base64": "//79", "mime_type": PNG},
+    "langchain, older": {"type": "image", "source_type": "base64", "data": "//79"},
+    "vercel": {"type": "image", "image": "data:image/png;base64,//79"},
+    "vercel, as a file": {"type": "file", "data": "//79", "mediaType": PNG},
+    "pydantic ai": {"kind": "binary", "data": "__79", "media_type": PNG},
+    "gemini's sdk": {"text": None, "inline_data": {"data": "__79", "mime_type": PNG}},
+    "bedrock": {"image": {"format": "png", "source": {"bytes": "//79"}}},
+    "llamaindex": {"block_type": "image", "image": "//79", "image_mimetype": PNG},
+}
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_each_framework_gives_the_same_image(tmp_path, name):
+    (message,) = read_clean(save(tmp_path, [user(["See", IMAGES[name]])])).messages
+    assert (message.text, message.content[1].data, message.content[1].media_type) == (
+        "See",
+        "//79",
+        PNG,
+    )
+
+
+def test_an_image_may_be_a_link(tmp_path):
+    part = {"kind": "image-url", "url": "https://example.com/a_b.png"}
+    (message,) = read_clean(save(tmp_path, [user([part])])).messages
+    assert message.content[0].url == part["url"]
+
+
+def test_a_part_that_cannot_be_read_does_not_cost_the_others(tmp_path):
+    (found,), [(_, text)] = read(save(tmp_path, [user(["Hear", {"sound": 1}])]))
+    assert outline(found.messages) == [("user", "Hear")]
+    assert "skipped 1 of the message's parts" in text
+
+
+def test_broken_arguments_do_not_cost_the_reply(tmp_path):
+    reply = {
+        "type": "ai",
+        "content": [{"type": "reasoning", "reasoning": "Hm"}],
+        "invalid_tool_calls": [{"id": "c1", "name": "weather", "args": "{x"}],
+    }
+    (found,), [(_, text)] = read(save(tmp_path, [reply, CHAT[2]]))
+    call = ("call", "weather", {"input": "{x"})
+    assert outline(found.messages) == [("assistant", ("thinking", "Hm"), call), OUTLINE[2]]
+    assert "not a JSON object" in text
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "tool_use", "id": "c1", "name": "weather", "input": {}, "partial_json": "{"},
+        {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": "{}"},
+    ],
+)
+def test_a_call_that_langchain_gives_twice_is_read_once_with_its_input(tmp_path, part):
+    calls = [{"name": "weather", "args": CITY, "id": "c1"}]
+    reply = {"type": "AIMessageChunk", "content": [part], "tool_calls": calls}
+    assert outline(read_clean(save(tmp_path, with_tool(reply, CHAT[2]))).messages) == OUTLINE
+
+
+def test_calls_may_be_json_text(tmp_path):
+    reply = CHAT[1] | {"tool_calls": json.dumps(CHAT[1]["tool_calls"])}
+    assert outline(read_clean(save(tmp_path, with_tool(reply, CHAT[2]))).messages) == OUTLINE
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"role": "tool", "toolCallId": "c1", "content": "", "error": "no"},
+        {
+            "kind": "request",
+            "parts": [{"part_kind": "tool-return", "content": "no", "outcome": "failed"}],
+        },
+    ],
+)
+def test_each_mark_of_a_failed_tool_is_read(tmp_path, result):
+    messages = read_clean(save(tmp_path, [CHAT[1], result])).messages
+    assert outline(messages)[1] == ("user", ("error", "no"))
+
+
+def test_an_envelope_with_no_message_is_not_taken_for_a_reply(tmp_path):
+    event = {"type": "event_msg", "payload": {"type": "token_count"}}
+    (found,), [(_, text)] = read(save(tmp_path, [CHAT[0], event]))
+    assert (outline(found.messages), "holds no message" in text) == (OUTLINE[:1], True)
+
+
+@pytest.mark.parametrize("history", [CHAT[3:], [CHAT[3], CHAT[0]]])
+def test_a_question_beside_the_history_comes_once_before_its_answer(tmp_path, history):
+    saved = {"chat_history": history, "input": ASK, "output": SAY}
+    assert [m.text for m in read_clean(save(tmp_path, saved)).messages] == [SAY, ASK, SAY]
