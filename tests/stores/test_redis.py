@@ -107,3 +107,10 @@ async def test_a_full_server_refuses_whole_batches_and_still_reads_and_deletes()
                 await store.append([adding("s", 1), adding("new")])
             assert await store.heads(["s", "new"]) == {"s": ("log", 1)}
             assert await store.delete("s")
+
+
+@pytest.mark.parametrize("option", ["protocol=3", "decode_responses=True"])
+async def test_options_that_change_how_replies_are_read_make_no_difference(url, option):
+    async with StateBus(f"{url}&{option}") as bus, StateBus(f"{url}&{option}") as other:
+        await bus.session("alice").set_variable("city", "Tromsø")
+        assert (await other.session("alice").snapshot()).variables == {"city": "Tromsø"}

@@ -43,6 +43,7 @@ class RedisStore(RemoteStore[RedisLink]):
             raise SetupError(
                 "A prefix is 1 to 100 letters, digits and _ - . : /, with at most one {hash-tag}."
             )
+        address.take("protocol", None, "")  # The link always speaks RESP2.
         server = RedisServer(address, address.take_number("timeout", timeout, 10))
         super().__init__(server, pool_size, create)
         # All databases share one set of channels.
