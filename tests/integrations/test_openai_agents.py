@@ -10,11 +10,12 @@ from agents import (
     Runner,
     Session,
     SessionSettings,
+    SQLiteSession,
     Usage,
     function_tool,
     set_tracing_disabled,
 )
-from openai.types.responses import ResponseOutputItem
+from openai.types.responses import Response, ResponseCompletedEvent, ResponseOutputItem
 from pydantic import TypeAdapter
 
 from statebus import Message, MessageWindow, OpaqueBlock, StateBus, ToolUseBlock
@@ -62,8 +63,12 @@ class Scripted(Model):
         output = TypeAdapter(list[ResponseOutputItem]).validate_python(self.replies.pop(0))
         return ModelResponse(output=output, usage=Usage(), response_id=None)
 
-    def stream_response(self, *args, **kwargs):
-        raise NotImplementedError
+    async def stream_response(self, *args, **kwargs):
+        output = (await self.get_response(*args, **kwargs)).output
+        response = Response.model_construct(id="r", output=output)
+        yield ResponseCompletedEvent(
+            type="response.completed", sequence_number=0, response=response
+        )
 
 
 @function_tool
@@ -195,3 +200,29 @@ async def test_a_batch_with_an_item_that_cannot_be_stored_stores_nothing():
 def test_a_session_id_is_not_a_session():
     with pytest.raises(InvalidValueError, match=r"bus\.session\(id\)"):
         StateBusSession("alice")
+
+
+@pytest.mark.parametrize("limit", [None, 0, 2])
+async def test_streamed_runs_with_a_handoff_go_as_on_the_sdks_own_session(limit):
+    script = [
+        responses_items("Wait", ("a", "double", {"n": 1}), ("h", "transfer_to_other", {})),
+        *map(responses_items, ["Two", "Yes"]),
+    ]
+
+    async def talk(session):
+        model = Scripted(*script)
+        other = Agent(name="other", model=model)
+        agent = Agent(name="first", model=model, tools=[double], handoffs=[other])
+        for text in "Double 1", "Sure?":
+            async for _ in Runner.run_streamed(agent, text, session=session).stream_events():
+                pass
+        return model.inputs, await session.get_items(100)
+
+    settings = SessionSettings(limit=limit)
+    theirs = SQLiteSession("s", session_settings=settings)
+    try:
+        expected = await talk(theirs)
+    finally:
+        theirs.close()
+    async with StateBus() as bus:
+        assert await talk(StateBusSession(bus.session("s"), session_settings=settings)) == expected
