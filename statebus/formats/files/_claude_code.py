@@ -81,6 +81,7 @@ class Transcript:
         self._by_uuid: dict[str, _Record] = {}
         self._latest: dict[tuple[str, bool, str], _Record] = {}
         self._session = name
+        self._has_links = False
 
     def add(self, node: Node) -> None:
         value = node.value
@@ -96,6 +97,9 @@ class Transcript:
         lane = self._session, aside, agent if aside else ""
         parent = self._parent(value, lane)
         thread = parent.thread if parent else self._start(aside and (agent or uuid[:8] or "1"))
+        if not aside:
+            parent = None if self._has_links and _is_first_prompt(value) else parent
+            self._has_links = as_name(value.get("parentUuid")) in self._by_uuid
         is_meta = bool(value.get("isMeta") or _queued_prompt(value))
         record = self._latest[lane] = _Record(message, parent, thread, is_meta, not uuid)
         if uuid:
@@ -149,6 +153,12 @@ def _queued_prompt(value: Json) -> Any:
         case {"attachment": {"type": "queued_command", "prompt": prompt}}:
             return prompt
     return None
+
+
+def _is_first_prompt(value: Json) -> bool:
+    """After records that do name their parents, this is the first prompt, edited."""
+    goes_on = any(map(value.get, ("logicalParentUuid", "isCompactSummary", "isMeta")))
+    return value["type"] == "user" and value.get("parentUuid", "") is None and not goes_on
 
 
 def _ancestry(at: _Record | None) -> set[_Record]:

@@ -149,3 +149,20 @@ def test_a_prompt_typed_while_a_tool_ran_is_kept(tmp_path, links, parent):
 def test_a_result_that_is_written_last_abandons_nothing(tmp_path):
     found = read_clean(save(tmp_path, lines(*PARALLEL[:3], *PARALLEL[4:], PARALLEL[3])))
     assert outline(found.messages) == [*JOINED[:2], *JOINED[3:], JOINED[2]]
+
+
+def test_editing_the_first_prompt_abandons_all_that_came_before(tmp_path):
+    (found,), problems = read(save(tmp_path, lines(*PARALLEL, says("again", None, "Stay"))))
+    assert outline(found.messages) == [("user", "Stay")]
+    assert problems == [(1, "skipped 9 of the records from here: an abandoned branch")]
+
+
+def test_a_summary_with_no_parent_abandons_nothing(tmp_path):
+    summary = says("c", None, "So far", isCompactSummary=True)
+    found = read_clean(save(tmp_path, lines(*PARALLEL, summary)))
+    assert outline(found.messages) == [*JOINED, ("user", "So far")]
+
+
+def test_records_that_never_name_a_parent_go_by_the_files_order(tmp_path):
+    records = [says("a", None, "1"), replies("b", None, "2"), says("c", None, "3")]
+    assert [m.text for m in read_clean(save(tmp_path, lines(*records))).messages] == list("123")
