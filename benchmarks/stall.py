@@ -29,6 +29,7 @@ _STALL = "longest stall of the loop"
 _FIGURES = [
     (_STALL, "ms"),
     ("longest garbage collection", "ms"),
+    ("longest stall, less the collections in it", "ms"),
     ("opening 10,000 messages meanwhile", "ms"),
     ("pieces taken", "pieces/s"),
 ]
@@ -39,7 +40,7 @@ _TICK = 0.001
 class _Watch:
     """Notes how late a 1 ms timer runs at worst, and the longest pause of the collector."""
 
-    stall = collection = 0.0
+    stall = collection = own = _collected = 0.0
 
     def __enter__(self) -> Self:
         gc.callbacks.append(self._collecting)
@@ -53,8 +54,9 @@ class _Watch:
         gc.callbacks.remove(self._collecting)
 
     def _tick(self) -> None:
-        self.stall = max(self.stall, now() - self._due)
-        self._due = now() + _TICK
+        late = now() - self._due
+        self.stall, self.own = max(self.stall, late), max(self.own, late - self._collected)
+        self._due, self._collected = now() + _TICK, 0.0
         self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
 
     def _collecting(self, phase: str, info: object) -> None:
@@ -62,6 +64,7 @@ class _Watch:
             self._began = now()
         else:
             self.collection = max(self.collection, now() - self._began)
+            self._collected += now() - self._began
 
 
 def run(tiny: bool) -> list[Row]:
@@ -117,4 +120,4 @@ async def _sample(path: Path, sessions: int, rate: int, seconds: float, history:
         taken = (pieces - before) / (now() - start)
         stop = True
     expect("messages in the long session", len(state.messages), history)
-    return watch.stall * 1e3, watch.collection * 1e3, opened * 1e3, taken
+    return watch.stall * 1e3, watch.collection * 1e3, watch.own * 1e3, opened * 1e3, taken

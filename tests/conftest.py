@@ -13,6 +13,15 @@ LOOPS = ("asyncio", "trio")
 EMBEDDED = [(kind, loop) for kind in ("memory", "sqlite") for loop in LOOPS]
 SERVERS = [("postgres", "asyncio"), ("redis", "asyncio")]
 
+# Tests start hundreds of interpreters, which would each compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests wait on a server or a browser, so use more workers than cores."""
+    return min((os.cpu_count() or 1) + 1, 8)
+
 
 def pytest_generate_tests(metafunc):
     """Run each async test on both loops, and one that takes a store on each store and its loops.

@@ -66,6 +66,9 @@ class Committer:
                 self._take()
                 await self._store_batch()
                 self._finish_batch()
+                if self.queue:
+                    # The writers that were just woken may write again, and share the next sync.
+                    await anyio.lowlevel.checkpoint()
         finally:
             self._fail(CommitUnknownError("the bus closed during the commit"))
             self._finish_batch()
@@ -76,8 +79,10 @@ class Committer:
     def _take(self) -> None:
         size = 0
         while self.queue and len(self._batch) < MAX_APPENDS and size < MAX_BYTES:
-            self._batch.append(self.queue.popleft())
-            size += sum(map(len, self._batch[-1].append.records))
+            commit = self.queue.popleft()
+            self._batch.append(commit)
+            for record in commit.append.records:
+                size += len(record)
 
     async def _store_batch(self) -> None:
         try:

@@ -38,7 +38,9 @@ def _stored(
 
     @functools.wraps(command)
     async def write(self: "Handle", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._write(functools.partial(command, **kwargs) if kwargs else command, *args)
+        if len(args) == 1 and not kwargs:  # The commonest form, and much quicker to pass on.
+            return await self._write(command, args[0])
+        return await self._write(functools.partial(command, **kwargs), *args)
 
     return write
 

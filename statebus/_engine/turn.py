@@ -239,7 +239,7 @@ class Turn(Handle):
         if self._stage == "ended":
             raise self._lost()
         if self._stage != "running":
-            raise MisuseError("enter the turn first: `async with session.turn() as turn`")
+            raise MisuseError("enter the turn first, in the `with` block of session.turn()")
 
     def _is_cancelling(self) -> bool:
         root = self._live.root

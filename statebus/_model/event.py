@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import attrs
 
 from statebus._model.data import Data, Field, fields_of, load_fields, reading
-from statebus._model.message import in_utc
+from statebus._model.message import Message, in_utc
 from statebus._model.tags import tag, untag
 from statebus._model.values import EMPTY, check_count, check_name, freeze, freeze_mapping
 from statebus.errors import InvalidValueError, NewerFormatError
@@ -128,6 +128,8 @@ def _checked_fields(cls: type[Event], data: Mapping[str, Any]) -> dict[str, Any]
     fields = load_fields(cls, data)
     for field in attrs.fields(cls):
         value = fields.get(field.name)
+        if isinstance(value, Data):
+            _check_identified(value, data[field.name])
         if field.name not in fields or isinstance(value, Data):
             continue
         if field.type in _SIMPLE and not isinstance(value, field.type):
@@ -135,6 +137,16 @@ def _checked_fields(cls: type[Event], data: Mapping[str, Any]) -> dict[str, Any]
         frozen = freeze(value, field.name)
         fields[field.name] = tuple(frozen) if isinstance(value, tuple) else frozen
     return fields
+
+
+def _check_identified(value: Data, data: Mapping[str, Any]) -> None:
+    """An event records what happened, so reading it must not mint an id or a time."""
+    for name in ("id", "timestamp"):
+        if hasattr(value, name) and data.get(name) is None:
+            raise InvalidValueError(f"{type(value).__name__}: {name!r} is missing", name)
+    if isinstance(value, Message):
+        for block, block_data in zip(value.content, data["content"], strict=True):
+            _check_identified(block, block_data)
 
 
 _SIMPLE = (str, int, bool, str | None, float | None)

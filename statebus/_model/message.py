@@ -51,7 +51,9 @@ class Source(Data):
 
 
 USUAL_SOURCE = {"user": Source("user"), "assistant": Source("model"), "system": Source("system")}
-_USUAL = {role: (role, source) for role, source in USUAL_SOURCE.items()}
+_USUAL: dict[str, tuple[Any, Source]] = {
+    role: (role, source) for role, source in USUAL_SOURCE.items()
+}
 
 
 class Options(TypedDict, total=False):
@@ -99,17 +101,22 @@ class Message(Data):
         interrupted: bool = False,
         extra: Mapping[str, Any] | None = None,
     ) -> None:
-        role = check_choice(role, "role", ROLES)
+        if type(role) is not str or role not in _USUAL:
+            role = check_choice(role, "role", ROLES)
         id = new_id() if id is None else check_name(id, "id")
-        blocks = as_blocks(content)
-        if type(content) is not str:
-            blocks = _with_keys(_fit_for(role, blocks), id)
+        role, usual = _USUAL[role]
+        blocks: tuple[Block, ...]
+        if type(content) is str:
+            blocks = (plain_text(clean_text(content, "content")),)
+        else:
+            blocks = _with_keys(_fit_for(role, as_blocks(content)), id)
+            usual = _usual_source(role, blocks)
         if source is not None and type(source) is not Source:
             raise wrong_type("source", "a Source", source)
         _set(self, "__class__", _UnfrozenMessage)
         new: Any = self
         new.role, new.content, new.id = role, blocks, id
-        new.source = source or _usual_source(role, blocks)
+        new.source = source or usual
         new.timestamp = datetime.now(UTC) if timestamp is None else in_utc(timestamp)
         new.metadata = EMPTY if metadata is None else freeze_mapping(metadata, "metadata")
         new.usage = None if usage is None else Usage.from_provider(usage)

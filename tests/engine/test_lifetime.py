@@ -223,7 +223,7 @@ async def test_opening_and_closing_leaves_no_task_or_descriptor(durable):
         {"on_error": asyncio.sleep},
         {"plugins": "token_counter"},
     ],
-    ids=str,
+    ids=lambda setting: next(iter(setting)),
 )
 def test_a_bad_setting_is_refused_by_name(options):
     with pytest.raises(InvalidValueError, match=next(iter(options))):

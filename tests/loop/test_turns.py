@@ -161,7 +161,7 @@ async def test_a_turn_whose_session_was_cleared_cannot_write(session, elsewhere,
 @pytest.mark.embedded
 async def test_a_turn_writes_only_inside_its_block(session):
     turn = session.turn()
-    with pytest.raises(MisuseError, match="async with"):
+    with pytest.raises(MisuseError, match="enter the turn first"):
         await turn.update(increment)
     await enter(turn)
     with pytest.raises(TurnLostError, match=turn.id):

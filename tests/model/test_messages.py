@@ -1,4 +1,6 @@
+import functools
 import json
+import operator
 import pickle
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
@@ -22,6 +24,7 @@ from statebus import (
     Usage,
 )
 from statebus.errors import InvalidValueError
+from statebus.events import Event, MessageAdded
 from tests.strategies import json_values, keys, seeded, values
 
 extras = st.dictionaries(keys | st.sampled_from(["text", "id", "input"]), values, max_size=2)
@@ -156,3 +159,11 @@ def test_both_ways_of_reporting_cached_input_agree():
     beside = {"input_tokens": 10_000, "output_tokens": 7, "cache_read_input_tokens": 90_000}
     expected = Usage(100_000, 7, cache_read_tokens=90_000)
     assert Usage.from_provider(within) == Usage.from_provider(beside) == expected
+
+
+@pytest.mark.parametrize("path", [("id",), ("timestamp",), ("content", 0, "id")])
+def test_reading_an_event_mints_nothing(path):
+    data = MessageAdded(Message.assistant(ToolUseBlock("f")), 1, session_id="s", seq=1).to_dict()
+    functools.reduce(operator.getitem, path[:-1], data["message"]).pop(path[-1])
+    with pytest.raises(InvalidValueError, match=f"'{path[-1]}' is missing"):
+        Event.from_dict(data)

@@ -7,15 +7,19 @@ on a second connection while the first holds the write lock.
 
 import os
 import sqlite3
+import time
 from contextlib import suppress
 from functools import cached_property
 
 from statebus.stores.sqlite._file import WAL_LIMIT, File
 
+_LOOK_EVERY = 0.005
+
 
 class Wal:
     def __init__(self, file: File) -> None:
         self._file = file
+        self._last_look = 0.0
         self._db: sqlite3.Connection | None = None
 
     @cached_property
@@ -23,6 +27,10 @@ class Wal:
         return f"{os.path.realpath(self._file.path)}-wal"
 
     def is_long(self) -> bool:
+        # Asking the file system is a fair part of a small commit, so it is not done for each.
+        if self._last_look + _LOOK_EVERY > time.monotonic():
+            return False
+        self._last_look = time.monotonic()
         # A log that starts over is cut back to the limit, so a longer one has not.
         try:
             return os.path.getsize(self._path) > WAL_LIMIT
