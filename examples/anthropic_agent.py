@@ -51,7 +51,7 @@ async def answer(session: Session, client: AsyncAnthropic, model: str, text: str
                 break
             async with anyio.create_task_group() as tasks:
                 for call in reply.tool_calls:
-                    tasks.start_soon(turn.run_tool, call, local_time)
+                    tasks.start_soon(turn.run_tool, call, {"local_time": local_time})
 
 
 def show(event: ReplyDelta) -> None:

@@ -18,7 +18,8 @@ import ast, asyncio, inspect, sys, types
 
 async def main(path):
     module = sys.modules["example"] = types.ModuleType("example")
-    code = compile(open(path, encoding="utf-8").read(), path, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    source = open(path, encoding="utf-8").read()
+    code = compile(source, path, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
     if inspect.iscoroutine(result := eval(code, vars(module))):
         await result
 

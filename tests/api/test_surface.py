@@ -15,6 +15,8 @@ import statebus
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
+#: Classes that are public for annotations. Their constructors are not.
+HANDED_OUT = {"Feed", "Reply", "RunningTool", "Session", "Stream", "Subscription", "Turn"}
 
 
 def public_modules(package=statebus):
@@ -69,6 +71,7 @@ def surface():
             is_callable = inspect.isclass(value) or inspect.isroutine(value)
             is_error = inspect.isclass(value) and issubclass(value, Exception)
             bases = f" < {', '.join(b.__name__ for b in value.__bases__)}" if is_error else ""
+            is_callable &= name not in HANDED_OUT
             yield path + (bases or (parameters(value) if is_callable else ""))
             for member in members(value) if inspect.isclass(value) else ():
                 attribute = getattr(value, member)
