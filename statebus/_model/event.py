@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Any, ClassVar
+from types import UnionType
+from typing import Any, ClassVar, get_args, get_origin
 
 import attrs
 
@@ -126,17 +127,30 @@ def plugin_event(
 
 def _checked_fields(cls: type[Event], data: Mapping[str, Any]) -> dict[str, Any]:
     fields = load_fields(cls, data)
-    for field in attrs.fields(cls):
-        value = fields.get(field.name)
+    for name, value in fields.items():
         if isinstance(value, Data):
-            _check_identified(value, data[field.name])
-        if field.name not in fields or isinstance(value, Data):
+            _check_identified(value, data[name])
             continue
-        if field.type in _SIMPLE and not isinstance(value, field.type):
-            raise InvalidValueError(f"{cls.type}: {field.name} has the wrong type", field.name)
-        frozen = freeze(value, field.name)
-        fields[field.name] = tuple(frozen) if isinstance(value, tuple) else frozen
+        frozen = freeze(value, name)
+        if not _has_type(data[name], attrs.fields_dict(cls)[name].type):
+            raise InvalidValueError(f"{cls.type}: {name} has the wrong type", name)
+        if name.endswith("_id") and value is not None:
+            check_name(value, name)
+        fields[name] = tuple(frozen) if isinstance(value, tuple) else frozen
     return fields
+
+
+def _has_type(data: object, annotation: Any) -> bool:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is tuple:
+        return type(data) is list and all(_has_type(item, arguments[0]) for item in data)
+    if origin is UnionType:
+        return any(_has_type(data, option) for option in arguments)
+    if origin is Mapping:
+        return isinstance(untag(data), dict)
+    if annotation in (int, float):
+        return type(data) in (int, annotation) and 0 <= data < 2**53  # type: ignore[operator]
+    return annotation is Any or type(data) is annotation
 
 
 def _check_identified(value: Data, data: Mapping[str, Any]) -> None:
@@ -147,6 +161,3 @@ def _check_identified(value: Data, data: Mapping[str, Any]) -> None:
     if isinstance(value, Message):
         for block, block_data in zip(value.content, data["content"], strict=True):
             _check_identified(block, block_data)
-
-
-_SIMPLE = (str, int, bool, str | None, float | None)

@@ -145,7 +145,7 @@ class EditWriter(Writer):
             old = new = entry_of(self._root, message).message
         if content is not None:
             new = new.replace(content=content)
-        if _links(new) != _links(old):
+        if links(new) != links(old):
             raise InvalidValueError(
                 f"message {old.id!r} must keep its role and its tool calls and results; "
                 "use remove_message() or rewind() to drop them"
@@ -187,6 +187,6 @@ class EditWriter(Writer):
         self._settle()
 
 
-def _links(message: Message) -> object:
+def links(message: Message) -> object:
     calls = [call.id for call in message.tool_calls]
     return message.role, calls, [result.tool_use_id for result in message.tool_results]

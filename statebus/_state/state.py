@@ -5,14 +5,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, overload
 
+from statebus._model.blocks import ToolResultBlock
 from statebus._model.data import BAD_SHAPE
 from statebus._model.message import Message
 from statebus._model.tokens import CountTokens, estimate_tokens
 from statebus._model.values import check_function, check_name, wrong_type
 from statebus._state.base import fold
 from statebus._state.buckets import Root
-from statebus._state.conversation import UsageWriter, add_message
-from statebus._state.editing import EditReader, EditWriter
+from statebus._state.conversation import UsageWriter, add_message, entry_of
+from statebus._state.editing import EditReader, EditWriter, links
 from statebus._state.permissions import PermissionReader, PermissionWriter
 from statebus._state.reply import ReplyReader
 from statebus._state.subscribers import (
@@ -24,11 +25,11 @@ from statebus._state.subscribers import (
     is_async,
 )
 from statebus._state.tasks import TaskReader, TaskWriter
-from statebus._state.tools import ToolReader
+from statebus._state.tools import AWAITING, ToolReader
 from statebus._state.turns import TurnReader, add_in_turn
 from statebus._state.variables import VariableReader, VariableWriter
 from statebus.errors import InvalidValueError, MisuseError, StateBusError
-from statebus.events import Event, MessageAdded
+from statebus.events import Event, MessageAdded, MessageReplaced, ReplyDelta, ToolStatusChanged
 
 E = TypeVar("E", bound=Event)
 
@@ -217,12 +218,32 @@ def fold_next(root: Root, event: Event) -> None:
     if event.seq != root.seq + 1:
         raise InvalidValueError(f"the state is at seq {root.seq}, so event {event.seq} is not next")
     try:
-        if type(event) is MessageAdded and root.conversation.entries.get(event.message.id):
-            raise ValueError(f"message {event.message.id!r} is there already")
+        _check_fits(root, event)
         fold(root, event)
     except (StateBusError, *BAD_SHAPE) as error:
         raise InvalidValueError(f"event {event.seq} does not fit the state: {error}") from None
     root.log_id = event.log_id
+
+
+def _check_fits(root: Root, event: Event) -> None:
+    """Check what reducers take on trust, because the command that made the event checked it."""
+    if isinstance(event, MessageAdded):
+        if root.conversation.entries.get(event.message.id):
+            raise ValueError(f"message {event.message.id!r} is there already")
+        results = event.message.tool_results
+        if len({*event.answers}) != len(results) or not all(
+            map(root.tools.open.get, event.answers)
+        ):
+            raise ValueError("its results do not answer open calls")
+    elif isinstance(event, MessageReplaced):
+        old = entry_of(root, event.message.id).message
+        keys = [[call.key for call in message.tool_calls] for message in (old, event.message)]
+        if links(old) != links(event.message) or keys[0] != keys[1]:
+            raise ValueError("it changes the message's role, calls or results")
+    elif isinstance(event, ReplyDelta) and isinstance(event.block, ToolResultBlock):
+        raise ValueError("a reply cannot hold a tool result")
+    elif isinstance(event, ToolStatusChanged) and event.status not in (*AWAITING, "allowed"):
+        raise ValueError(f"{event.status!r:.80} is not a status")
 
 
 def refuse_async_change(coroutine: Any) -> NoReturn:

@@ -23,7 +23,7 @@ def shorten(
     """
     shorter, size = message, tokens
     room = max(map(_longest, message.content), default=0)
-    while size > limit:
+    while size > max(limit, 0):
         room = min(room * 9 // 10, room * max(limit, 0) // size)
         candidate = message.replace(content=[_clip(block, room, text) for block in message.content])
         if (candidate_size := count(candidate)) < size:
