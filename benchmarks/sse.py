@@ -31,12 +31,13 @@ from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Mount, Route
 
+from benchmarks._targets import Target
 from statebus import Message, StateBus
 from statebus.web import create_app
 
 STAMP = re.compile(rb"<(\d+)>")
 #: Seconds between paced events.
-PACE = 0.25
+PACE = 0.2
 #: Seconds after which a sample fails, and its server stops whatever became of this process.
 DEADLINE = 120
 
@@ -48,7 +49,22 @@ class Size(NamedTuple):
     samples: int
 
 
-FULL, TINY = Size(1000, 10, 40, 5), Size(20, 2, 10, 1)
+FULL, TINY = Size(1000, 40, 40, 5), Size(20, 2, 10, 1)
+
+WORK = "SSE to 1,000 clients"
+
+
+def _beside_peer(figure, **bounds):
+    work = f"{WORK}: {figure}"
+    ours, theirs = (work, "statebus"), (work, "sse-starlette")
+    return Target(f"{work}, against sse-starlette", ours, theirs, **bounds)
+
+
+TARGETS = [
+    _beside_peer("burst", must=1, at_least=True),
+    _beside_peer("paced, p99 from commit to client", must=1),
+    Target(f"{WORK}: memory a client", (f"{WORK}: memory a client", "statebus"), must=100),
+]
 
 
 def statebus_app():
@@ -159,7 +175,7 @@ async def measure(port, server, size):
             await join(size.clients - 1)
             await deliver(1, 0)  # To warm up.
             _, paced_cpu = await deliver(size.paced, PACE)
-            p99 = statistics.quantiles(delays, n=100, method="inclusive")[-1] / 1e6
+            percentiles = statistics.quantiles(delays, n=100, method="inclusive")
             burst, burst_cpu = await deliver(size.burst, 0)
             memory = (server.memory_info().rss - before) / (size.clients - 1) / 1000
     finally:
@@ -170,7 +186,8 @@ async def measure(port, server, size):
         ("burst", "deliveries/s"): burst,
         ("burst, by server CPU time", "deliveries/s"): burst_cpu,
         ("paced, by server CPU time", "deliveries/s"): paced_cpu,
-        ("paced, p99 from commit to client", "ms"): p99,
+        ("paced, p50 from commit to client", "ms"): percentiles[49] / 1e6,
+        ("paced, p99 from commit to client", "ms"): percentiles[98] / 1e6,
         ("memory a client", "KB"): memory,
     }
 
@@ -196,7 +213,7 @@ def run(tiny: bool) -> list[dict]:
     for _ in range(size.samples):
         for subject in SUBJECTS:
             for (work, unit), value in sample(subject, size).items():
-                samples[f"SSE to {size.clients:,} clients: {work}", subject, unit].append(value)
+                samples[f"{WORK}: {work}", subject, unit].append(value)
     return [
         {"work": work, "subject": subject, "unit": unit, "samples": values}
         for (work, subject, unit), values in sorted(samples.items())

@@ -30,7 +30,7 @@ FIGURES = {
     "disk": 8,
     "idle": 2,
     "startup": 3,
-    "stall": 8,
+    "stall": 10,
     "reply": 3,
     "following": 5,
     "postgres": 12,

@@ -27,7 +27,7 @@ def built_wheel(folder):
 def git_url(folder):
     if shutil.which("git") is None or not (ROOT / ".git").exists():
         pytest.skip("needs git, and a git checkout of the project")
-    return f"git+{ROOT.as_uri()}"
+    return "git+" + ROOT.as_uri().replace("//", "//localhost", 1)  # An older pip needs a host.
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_url])

@@ -5,6 +5,7 @@ once and keeps the latest frames. A viewer has only a position. One that is furt
 channel remembers, because it is resuming or slow, reads the log until it has caught up.
 """
 
+import asyncio
 import functools
 import re
 from collections.abc import Iterator
@@ -77,7 +78,7 @@ class _Channel:
         self.frames: list[bytes] = []
         self.viewers = 0
         self.ended = False
-        self.moved = anyio.Event()
+        self.moved = asyncio.Event()  # anyio's makes each waiter allocate more, for each event.
         self.scope = anyio.CancelScope()
         self._size = 0
         self._snapshot = ("", b"")
@@ -111,7 +112,7 @@ class _Channel:
             self._size -= len(self.frames.pop(0))
             self.base += 1
         self.moved.set()
-        self.moved = anyio.Event()
+        self.moved = asyncio.Event()
 
     def snapshot(self, state: ImmutableState) -> bytes:
         if self._snapshot[0] != state.cursor:
