@@ -94,8 +94,9 @@ def test_what_would_not_read_back_equal_is_refused(value, complaint):
 def test_a_bucket_needs_a_class_and_defaults_for_what_it_leaves_out():
     with pytest.raises(InvalidValueError, match="attrs class or a dataclass"):
         Bucket("b", dict)
-    with pytest.raises(InvalidValueError, match="cannot be stored; change it, or name it in omit"):
-        Bucket("b", Cart)
+    # An older cattrs finds out only when it meets a value.
+    with pytest.raises(InvalidValueError, match=r"name it in omit|b\.connection"):
+        AppState("s").set_bucket(Bucket("b", Cart), Cart())
     with pytest.raises(InvalidValueError, match="expected a Bucket"):
         AppState("s").get_bucket("cart")
     with pytest.raises(InvalidValueError, match="no field 'price' with a default"):
