@@ -109,7 +109,7 @@ async def test_odd_characters_name_the_file_as_they_are(tmp_path, monkeypatch, n
 
 
 READ_ONLY = """
-import os, sys, anyio, anyio._backends._asyncio
+import os, sys, tempfile, anyio
 from statebus import StateBus
 from statebus.errors import StoreError
 from statebus.stores.sqlite import SQLiteStore
@@ -122,7 +122,13 @@ async def write(store):
     except StoreError as error:
         print(error)
 
+async def load_everything():
+    with tempfile.TemporaryDirectory() as folder:
+        async with StateBus(f"{folder}/other.db") as bus:
+            await bus.session("s").set_variable("n", 1)
+
 if os.geteuid() == 0:
+    anyio.run(load_everything)  # The other user may not be able to read Python's own files.
     os.setuid(65534)
 anyio.run(write, sys.argv[1])
 anyio.run(write, SQLiteStore(sys.argv[1], create=False))

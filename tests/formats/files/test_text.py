@@ -73,7 +73,7 @@ def test_a_bad_message_in_a_document_is_reported_with_its_own_line(tmp_path):
 
 def test_a_syntax_error_in_a_document_names_its_line(tmp_path):
     with pytest.raises(FormatError, match=r"chat\.json, line 4: not valid JSON at column 2"):
-        read(save(tmp_path, '\n{"messages": [\n {"role": "user", "content": "a"},\n ]\n}'))
+        read(save(tmp_path, '\n{"messages": [\n {"role": "user", "content": "a"},\n ?]\n}'))
 
 
 def test_windows_text_is_read_and_reported_unless_its_encoding_is_named(tmp_path):
