@@ -41,6 +41,10 @@ class Recorder(ABC):
 
 
 async def record_with(kind: type[Recorder], turn: Turn, stream: Stream, id: str | None) -> Message:
+    if not isinstance(turn, Turn):
+        raise InvalidValueError(
+            f"turn: expected a Turn, from `async with session.turn()`, got {type(turn).__name__}"
+        )
     source = _source(stream)
     try:
         async with turn.reply(provider=kind.provider, id=id) as reply:

@@ -15,7 +15,7 @@ from statebus import MessageWindow, Rule, StateBus, Usage, events
 from statebus._model.records import seal
 from statebus.errors import NewerFormatError
 from statebus.events import Event
-from statebus.stores import Append, store_for
+from statebus.stores import Append, MemoryStore, store_for
 
 pytestmark = pytest.mark.anyio
 
@@ -97,3 +97,11 @@ async def test_a_record_of_a_later_release_refuses_the_load(durable, fields):
         with pytest.raises(NewerFormatError, match=r"'fixture', record 2: .*upgrade statebus"):
             await bus.session("fixture").set_variable("a", 1)
         assert (await bus.session("fixture").info()).seq == 2
+
+
+async def test_a_memory_log_may_hold_both_records_and_events():
+    store = MemoryStore()
+    await put(store, RECORDS)
+    async with StateBus(store) as bus:
+        await bus.session("fixture").set_variable("more", 1)
+        assert len(await bus.session("fixture").history()) == len(RECORDS) + 1

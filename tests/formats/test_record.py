@@ -263,3 +263,10 @@ async def test_an_empty_reply_is_returned_but_not_stored(module):
     }
     message, state = await recorded(module, events[module])
     assert message.stop_reason and not message.text and len(state.messages) == 1
+
+
+@every_format
+async def test_a_session_in_place_of_a_turn_is_refused(module):
+    async with StateBus() as bus:
+        with pytest.raises(InvalidValueError, match=r"expected a Turn.*got Session"):
+            await module.record(bus.session("s"), [])
