@@ -23,7 +23,7 @@ from statebus._engine.log import ABSENT, Log
 from statebus._engine.loops import HomeLoop
 from statebus._engine.options import Options
 from statebus._engine.tails import Tails
-from statebus._engine.tasks import Tasks, outlast, patiently
+from statebus._engine.tasks import Tasks, linger, patiently
 from statebus._engine.transaction import conflict, refuse_deadlock, waiting_for
 from statebus._model.records import encode
 from statebus._model.values import new_id
@@ -173,10 +173,14 @@ class Core:
         if self._memory is not None:
             return self._commit_in_memory(self._memory, live, base, draft, cause)
         self.check()
-        append = self._append(base, draft, [encode(event) for event in draft._events])
+        append = self._append(base, draft, list(map(encode, draft._events)))
         commit = live.commit = Commit(live, draft, append, cause, self.committer.latch())
         self.committer.submit(commit)
-        await outlast(commit.done, _COMMIT_GRACE)
+        try:
+            await commit.done.wait()
+        except anyio.get_cancelled_exc_class():
+            await linger(commit.done, _COMMIT_GRACE)
+            raise
         if commit.error is not None:
             raise commit.error
         return commit.stored
@@ -184,11 +188,20 @@ class Core:
     def _append(self, base: Root, draft: AppState, records: list[Any]) -> Append:
         root = draft._root
         created_at = 0.0 if base.seq else draft._events[0].at.timestamp()
-        commit = (self._writer, next(self._commit_ids), created_at)
-        if root.metadata is base.metadata:
-            return Append(root.session_id, root.log_id, base.seq, records, *commit)
-        described = stored_metadata(root.metadata)
-        return Append(root.session_id, root.log_id, base.seq, records, *commit, *described)
+        metadata, labels = (
+            (None, ()) if root.metadata is base.metadata else stored_metadata(root.metadata)
+        )
+        return Append(
+            root.session_id,
+            root.log_id,
+            base.seq,
+            records,
+            self._writer,
+            next(self._commit_ids),
+            created_at,
+            metadata,
+            labels,
+        )
 
     def _finish(self, commit: Commit) -> None:
         live, root = commit.live, commit.draft._root

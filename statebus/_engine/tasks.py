@@ -86,7 +86,10 @@ async def join(job: Job) -> Any:
     """Return a job's result, or raise its error."""
     job.orphaned = False
     try:
-        await outlast(job.done, TIDY_GRACE)
+        await job.done.wait()
+    except anyio.get_cancelled_exc_class():
+        await linger(job.done, TIDY_GRACE)
+        raise
     finally:
         job.orphaned = True
     if job.error is not None:
@@ -96,17 +99,13 @@ async def join(job: Job) -> Any:
     return job.result
 
 
-async def outlast(done: Latch | anyio.Event, grace: float) -> None:
-    """Wait for an event. If cancelled, give it ``grace`` seconds more before passing that on.
+async def linger(done: Latch | anyio.Event, grace: float) -> None:
+    """Having been cancelled, give an event ``grace`` seconds more.
 
-    A shield alone would not do: asyncio's own cancellation goes straight through one.
+    Shielding the first wait would not do: asyncio's own cancellation goes straight through that.
     """
-    try:
+    with anyio.move_on_after(grace, shield=True):
         await done.wait()
-    except anyio.get_cancelled_exc_class():
-        with anyio.move_on_after(grace, shield=True):
-            await done.wait()
-        raise
 
 
 async def patiently(fn: Callable[..., Awaitable[T]], *args: object) -> T:

@@ -95,6 +95,8 @@ def freeze_mapping(value: object, path: str, *, json_only: bool = False) -> Mapp
 
 def clean_text(value: object, path: str) -> str:
     """Return text that can be stored: each lone surrogate becomes U+FFFD."""
+    if type(value) is str and value.isascii() and len(value) <= MAX_SIZE:
+        return value
     if not isinstance(value, str):
         raise wrong_type(path, "a string", value)
     if len(value) > MAX_SIZE:
@@ -108,6 +110,8 @@ def optional_text(value: object, path: str) -> str | None:
 
 def check_name(value: object, path: str, limit: int = MAX_NAME) -> str:
     """Check an id or a key. Unlike text it is never mended, since two names could become one."""
+    if type(value) is str and 0 < len(value) <= limit and value.isprintable():
+        return value
     if not isinstance(value, str):
         raise wrong_type(path, "a string", value)
     if not 0 < len(value) <= limit:
