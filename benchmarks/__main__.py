@@ -16,7 +16,7 @@ from benchmarks import _machine, _report, _runner
 def main() -> int:
     options = _parse()
     store = options.out / "results.json"
-    results = json.loads(store.read_text()) if store.exists() else {"benchmarks": {}}
+    results = _earlier_results(store, options.tiny)
     if options.publish:
         return _publish(results, options.publish)
     chosen = options.names or _runner.names()
@@ -24,7 +24,6 @@ def main() -> int:
     if folder is None and not options.tiny:
         sys.exit("The temporary folder is in memory, where fsync is free. Set TMPDIR to a disk.")
     folder = folder or tempfile.gettempdir()
-    options.out.mkdir(parents=True, exist_ok=True)
     results["machine"] = _machine.describe(folder)
     fresh = {}
     with ThreadPoolExecutor(2) as pool:
@@ -45,6 +44,18 @@ def main() -> int:
     _plot(results, options.out)
     print(f"Results are in {store}")
     return int(any("error" in result for result in fresh.values()))
+
+
+def _earlier_results(store: Path, tiny: bool) -> dict[str, Any]:
+    try:
+        store.parent.mkdir(parents=True, exist_ok=True)
+        results = json.loads(store.read_text()) if store.exists() else {"benchmarks": {}}
+        has_full = any(not result["tiny"] for result in results["benchmarks"].values())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        sys.exit(f"Cannot use {store}: {error}")
+    if tiny and has_full:
+        sys.exit(f"A tiny run would replace full-size results in {store}. Choose another --out.")
+    return results
 
 
 def _parse() -> argparse.Namespace:

@@ -1,5 +1,6 @@
 """Two pictures: the modes as curves, and every comparison with a peer as bars."""
 
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def _sheet(
     sheet.get_layout_engine().set(h_pad=0.12, w_pad=0.12)
     for n, work in enumerate(works, 1):
         axes = sheet.add_subplot(lines, 2, n)
-        axes.set_title(work[0]["work"], fontsize=10, fontweight="bold", pad=8)
+        axes.set_title(textwrap.fill(work[0]["work"], 48), fontsize=10, fontweight="bold", pad=8)
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=9)
         panel(axes, work)
@@ -87,6 +88,11 @@ def _bars(axes: Axes, work: list[Row]) -> None:
     axes.bar_label(bars, [number(one["median"]) for one in work], padding=4, fontsize=9)
     axes.invert_yaxis()
     axes.margins(x=0.18)
-    axes.locator_params(axis="x", nbins=5)
+    medians = [one["median"] for one in work]
+    if max(medians) > 30 * min(medians) > 0:
+        axes.set(xscale="log", xlim=(min(medians) / 3, max(medians) * 5))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.locator_params(axis="x", nbins=5)
     axes.xaxis.set_major_formatter(_NUMBERS)
     axes.set_xlabel(_scale(work[0]), fontsize=9)

@@ -33,7 +33,8 @@ async def _run(tiny: bool) -> list[Row]:
         await check_durability(name, opener)
     if tiny:
         return await _compare(ONE, 1, 5, 2, 1) + await _compare(MANY, 4, 5, 2, 1)
-    return await _compare(ONE, 1, 1000, 50, 5) + await _compare(MANY, 100, 20, 2, 5)
+    # A sample spans several of SQLite's checkpoints, so that one more or less does not decide it.
+    return await _compare(ONE, 1, 1000, 50, 5) + await _compare(MANY, 100, 80, 2, 5)
 
 
 async def _compare(work: str, sessions: int, each: int, graph_each: int, rounds: int) -> list[Row]:
@@ -44,7 +45,9 @@ async def _compare(work: str, sessions: int, each: int, graph_each: int, rounds:
             async with opener(path) as log:
                 return await append_rate(log, names, lines, warm_up)
 
-    subjects = {name: partial(sample, log, texts(5 + each), 5) for name, log in _LOGS.items()}
+    # SQLiteSession connects once for each session in each thread, so it needs many warm-ups.
+    warm = 30 if rounds > 1 else 2
+    subjects = {name: partial(sample, log, texts(warm + each), warm) for name, log in _LOGS.items()}
     # LangGraph slows as a thread grows, so its shorter run is in its favour.
     for name, graph in GRAPHS.items():
         subjects[name] = partial(sample, graph, texts(1 + graph_each), 1)
