@@ -163,7 +163,7 @@ async def test_cancelling_and_closing_do_not_wait_for_a_silent_server(server, pr
             with anyio.move_on_after(0.05):
                 await store.read("s", 0, 1)
             waiting = asyncio.create_task(store.read("s", 0, 1))
-            await anyio.wait_all_tasks_blocked()
+            await anyio.sleep(0.05)  # The driver polls, so its task is never blocked for long.
         with pytest.raises(MisuseError, match="closed"):
             await waiting
     assert asyncio.all_tasks() <= tasks
