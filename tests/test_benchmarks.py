@@ -90,7 +90,7 @@ def test_one_benchmark_can_be_run_again_and_another_may_fail(tmp_path):
     shutil.copytree(_runner.ROOT / "benchmarks", tmp_path / "benchmarks")
     (tmp_path / "statebus").symlink_to(_runner.ROOT / "statebus")
     (tmp_path / "psygnal.py").write_text("raise ImportError('psygnal is broken')")
-    earlier = summarise([row("work", "subject", "ms", [7])])
+    earlier = summarise([row("work", "subject", "ms", [7])]) | {"tiny": True}
     save(tmp_path, {"benchmarks": {"disk": earlier, "idle": earlier}})
     command = [sys.executable, "-m", "benchmarks", "dispatch", "idle", "--tiny", "--out", "."]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
@@ -99,6 +99,16 @@ def test_one_benchmark_can_be_run_again_and_another_may_fail(tmp_path):
     assert "psygnal is broken" in results["dispatch"]["error"]
     assert len(results["idle"]["figures"]) == FIGURES["idle"]
     assert results["disk"] == earlier
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("{", "Cannot use"), ('{"benchmarks": {"idle": {"tiny": false}}}', "would replace full-size")],
+)
+def test_results_that_are_unreadable_or_full_size_are_left_alone(tmp_path, text, complaint):
+    (tmp_path / "results.json").write_text(text)
+    assert complaint in python("-m", "benchmarks", "idle", "--tiny", "--out", tmp_path).stderr
+    assert (tmp_path / "results.json").read_text() == text
 
 
 def test_an_unknown_name_is_refused_with_the_choices():
