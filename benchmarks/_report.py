@@ -53,7 +53,7 @@ def targets(results: Mapping[str, Result]) -> str:
 def fill(page: str, results: Result) -> str:
     """Rewrite what stands between ``<!-- figures: NAME -->`` and ``<!-- end -->``.
 
-    A name is a benchmark, ``machine``, ``targets``, ``plot_`` and the name of a plot, or
+    A name is a benchmark, ``machine``, ``plot_`` and the name of a plot, or
     ``others`` for the benchmarks that have no block of their own.
     """
     done = results["benchmarks"]
@@ -61,16 +61,9 @@ def fill(page: str, results: Result) -> str:
     blocks = {name: figures(result) for name, result in done.items()}
     blocks["others"] = "\n\n".join(text for name, text in blocks.items() if name not in placed)
     blocks["machine"] = _table(["Part", "Measured on"], list(results["machine"].items()))
-    blocks["targets"] = f"{_misses(done)}\n\n{targets(done)}"
     blocks["plot_modes"] = "![The three modes as the history grows](plots/modes.png)"
     blocks["plot_peers"] = "![statebus beside its peers](plots/peers.png)"
     return _BLOCK.sub(lambda match: f"{match[1]}\n{blocks[match[2]]}\n\n{match[3]}", page)
-
-
-def _misses(results: Mapping[str, Result]) -> str:
-    musts = [one for result in results.values() for one in result["targets"] if one["must"]]
-    missed = sum(not one["must"]["met"] for one in musts)
-    return f"statebus meets {len(musts) - missed} of its {len(musts)} musts and misses {missed}."
 
 
 def _curves(found: Sequence[Row]) -> str:

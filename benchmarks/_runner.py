@@ -17,10 +17,10 @@ from benchmarks._measure import now
 from benchmarks._targets import summarise
 
 ROOT = Path(__file__).parent.parent
-_TIMEOUTS = {"tiny": 120, "full": 240}
+_TIMEOUTS = {"tiny": 120, "full": 400}
 _ORDER = (
-    "modes scaling dispatch delivery appends opening disk idle startup stall reply following "
-    "postgres redis"
+    "live tokens turns opening appends workers modes scaling dispatch delivery disk idle startup "
+    "stall calls reply following subscribers runs postgres redis"
 )
 _NO_TELEMETRY = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",

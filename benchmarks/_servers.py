@@ -90,8 +90,8 @@ class Suite:
 
         found = []
         async with StateBus(server.url()) as few, StateBus(server.url()) as many:
-            await _populate(few, 250 if tiny else 1000)
-            await _populate(many, 300 if tiny else 100_000)
+            await populate(few, 250 if tiny else 1000)
+            await populate(many, 300 if tiny else 100_000)
             for page, where in _PAGES.items():
                 subjects = {_FEW: partial(sample, few, where), _MANY: partial(sample, many, where)}
                 samples = await interleave(subjects, 1 if tiny else 15)
@@ -99,7 +99,7 @@ class Suite:
         return found
 
 
-async def _populate(bus: StateBus, count: int) -> None:
+async def populate(bus: StateBus, count: int) -> None:
     numbers = iter(range(count))
 
     async def create() -> None:

@@ -13,16 +13,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from benchmarks import _traffic
 from benchmarks._measure import (
     Row,
     allocations,
-    conversation,
     interleave,
     micros,
     now,
     row,
     rows,
-    texts,
 )
 from benchmarks._modes import MODES, Copied, Mode
 from benchmarks._report import figures
@@ -37,24 +36,28 @@ _values = itertools.count(1)
 
 def run(tiny: bool) -> list[Row]:
     sizes = [20, 50] if tiny else [100, 1000, 10_000, 100_000]
-    messages = conversation(texts(sizes[-1]))
+    messages = _fresh(_traffic.joined(sizes[-1]))
     found = []
     for size in sizes:
         found += asyncio.run(_times(messages[:size], 1 if tiny else 7, 0.01 if tiny else 0.1))
     return found + _memory(messages, sizes)
 
 
+def _fresh(conversation: _traffic.Conversation) -> list[Message]:
+    return [_traffic.as_message(message) for message in conversation]
+
+
 async def _times(history: list[Message], rounds: int, seconds: float) -> list[Row]:
-    size, lines = len(history), texts(_BATCH)
+    size, lines = len(history), _traffic.joined(_BATCH)
     filled = {name: mode(history) for name, mode in MODES.items()}
 
     def growing(measure: Callable[[Mode, list[Message]], float], name: str) -> float:
         """Take a batch of appends, on new states if they would change the size by much."""
         if size >= 100 * _BATCH:
-            return measure(filled[name], conversation(lines))
+            return measure(filled[name], _fresh(lines))
         step = size // 10
         return statistics.mean(
-            measure(MODES[name](history), conversation(lines[:step])) for _ in range(_BATCH // step)
+            measure(MODES[name](history), _fresh(lines[:step])) for _ in range(_BATCH // step)
         )
 
     async def compare(sample: Callable[[str], object]) -> dict[str, list]:

@@ -8,7 +8,6 @@ import gc
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 from benchmarks._measure import (
     Row,
@@ -21,6 +20,7 @@ from benchmarks._measure import (
     sleep_until,
     texts,
 )
+from benchmarks._stalls import StallWatch
 from benchmarks._targets import Target
 from statebus import StateBus
 
@@ -34,37 +34,6 @@ _FIGURES = [
     ("pieces taken", "pieces/s"),
 ]
 TARGETS = [Target(f"Longest stall, {work}", (work, _STALL), must=20) for work in _WORKS.values()]
-_TICK = 0.001
-
-
-class _Watch:
-    """Notes how late a 1 ms timer runs at worst, and the longest pause of the collector."""
-
-    stall = collection = own = _collected = 0.0
-
-    def __enter__(self) -> Self:
-        gc.callbacks.append(self._collecting)
-        self._due = now()
-        self._tick()
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.stall = max(self.stall, now() - self._due)
-        self._timer.cancel()
-        gc.callbacks.remove(self._collecting)
-
-    def _tick(self) -> None:
-        late = now() - self._due
-        self.stall, self.own = max(self.stall, late), max(self.own, late - self._collected)
-        self._due, self._collected = now() + _TICK, 0.0
-        self._timer = asyncio.get_running_loop().call_later(_TICK, self._tick)
-
-    def _collecting(self, phase: str, info: object) -> None:
-        if phase == "start":
-            self._began = now()
-        else:
-            self.collection = max(self.collection, now() - self._began)
-            self._collected += now() - self._began
 
 
 def run(tiny: bool) -> list[Row]:
@@ -110,7 +79,7 @@ async def _sample(path: Path, sessions: int, rate: int, seconds: float, history:
             group.create_task(stream(n))
         await ready.wait()
         await asyncio.sleep(seconds / 4)
-        with _Watch() as watch:
+        with StallWatch() as watch:
             start, before = now(), pieces
             await asyncio.sleep(seconds / 4)
             opening = now()

@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 import anyio
 from anthropic import AsyncAnthropic
 
-from statebus import Message, MessageWindow, Session, StateBus
+from statebus import Message, Session, StateBus
 from statebus.events import ReplyDelta
 from statebus.formats import anthropic
 
@@ -36,8 +36,7 @@ def local_time(zone: str) -> str:
 async def answer(session: Session, client: AsyncAnthropic, model: str, text: str) -> None:
     async with session.turn() as turn:
         await turn.add_message(Message.user(text))
-        while True:
-            window = MessageWindow().select(await turn.snapshot(), system=PROMPT)
+        async for window in turn.steps({"local_time": local_time}, system=PROMPT):
             stream = await client.messages.create(
                 model=model,
                 max_tokens=4096,
@@ -45,13 +44,8 @@ async def answer(session: Session, client: AsyncAnthropic, model: str, text: str
                 stream=True,
                 **anthropic.to_request(window),
             )
-            reply = await anthropic.record(turn, stream)
+            await anthropic.record(turn, stream)
             print()
-            if not reply.tool_calls:
-                break
-            async with anyio.create_task_group() as tasks:
-                for call in reply.tool_calls:
-                    tasks.start_soon(turn.run_tool, call, {"local_time": local_time})
 
 
 def show(event: ReplyDelta) -> None:

@@ -14,38 +14,38 @@ import anyio
 from fastapi import FastAPI, Request
 from fastapi.responses import FileResponse
 
-from statebus import Message, StateBus, Turn
+from statebus import Message, Reply, StateBus, Turn, current_tool
+from statebus.plugins import Worker
 from statebus.web import create_app
 
-bus = StateBus(os.environ.get("STATEBUS_STORE", "chat.db"))
+
+async def save_note(text: str) -> str:
+    await current_tool().turn.set_variable("note", text)
+    return "Saved."
 
 
-async def model(text: str):
-    """Stands in for a provider's stream."""
+async def agent(turn: Turn) -> None:
+    await turn.set_permissions(mode="ask")
+    async for window in turn.steps({"save_note": save_note}):
+        async with turn.reply() as reply:
+            await model(window, reply)
+
+
+async def model(window: list[Message], reply: Reply) -> None:
+    """Stands in for a provider."""
+    if window[-1].tool_results:
+        await reply.text("Anything else?")
+        return
+    said = [message for message in window if message.source.kind == "user"][-1]
+    text = said.text or f"{len(said.attachments)} file(s)"
     for word in f"You said: {text}. Reload the page now, and this reply goes on growing.".split():
         await anyio.sleep(0.1)
-        yield f"{word} "
+        await reply.text(f"{word} ")
+    if "save" in text:
+        await reply.tool_call("save_note", {"text": text})
 
 
-async def answer(turn: Turn, message: Message, request: Request) -> None:
-    async with turn.reply() as reply:
-        async for piece in model(message.text):
-            await reply.text(piece)
-        if "save" in message.text:
-            await reply.tool_call("save_note", {"text": message.text})
-    await run_tools(turn, request)
-
-
-async def run_tools(turn: Turn, request: Request) -> None:
-    """Also runs when a call is approved after a restart, or after Stop."""
-
-    async def save_note(text: str) -> str:
-        await turn.set_variable("note", text)
-        return "Saved."
-
-    for call in (await turn.snapshot()).pending_calls:
-        await turn.set_permissions(mode="ask")
-        await turn.run_tool(call, save_note)
+bus = StateBus(os.environ.get("STATEBUS_STORE", "chat.db"), plugins=[Worker(agent)])
 
 
 def authorize(request: Request, session_id: str | None, action: str) -> bool:
@@ -60,11 +60,15 @@ async def lifespan(app: FastAPI):
 
 
 app = FastAPI(lifespan=lifespan)
-app.mount("/chat", create_app(bus, authorize=authorize, on_message=answer, on_resume=run_tools))
+app.mount("/chat", create_app(bus, authorize=authorize, inbox=True, max_upload=20 * 2**20))
 
 
 @app.get("/")
 def page(request: Request) -> FileResponse:
-    response = FileResponse(Path(__file__).with_suffix(".html"))
-    response.set_cookie("chat", request.cookies.get("chat") or secrets.token_urlsafe())
+    # A page from the browser's cache would come without the cookie.
+    response = FileResponse(
+        Path(__file__).with_suffix(".html"), headers={"cache-control": "no-store"}
+    )
+    session_id = request.cookies.get("chat") or secrets.token_urlsafe()
+    response.set_cookie("chat", session_id, max_age=365 * 24 * 3600)
     return response

@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 import anyio
 from openai import AsyncOpenAI
 
-from statebus import Message, MessageWindow, Session, StateBus
+from statebus import Message, Session, StateBus
 from statebus.events import ReplyDelta
 from statebus.formats import openai_chat
 
@@ -37,8 +37,7 @@ def local_time(zone: str) -> str:
 async def answer(session: Session, client: AsyncOpenAI, model: str, text: str) -> None:
     async with session.turn() as turn:
         await turn.add_message(Message.user(text))
-        while True:
-            window = MessageWindow().select(await turn.snapshot(), system=PROMPT)
+        async for window in turn.steps({"local_time": local_time}, system=PROMPT):
             stream = await client.chat.completions.create(
                 model=model,
                 tools=[{"type": "function", "function": TOOL}],
@@ -46,13 +45,8 @@ async def answer(session: Session, client: AsyncOpenAI, model: str, text: str) -
                 stream_options={"include_usage": True},
                 **openai_chat.to_request(window),
             )
-            reply = await openai_chat.record(turn, stream)
+            await openai_chat.record(turn, stream)
             print()
-            if not reply.tool_calls:
-                break
-            async with anyio.create_task_group() as tasks:
-                for call in reply.tool_calls:
-                    tasks.start_soon(turn.run_tool, call, {"local_time": local_time})
 
 
 def show(event: ReplyDelta) -> None:

@@ -12,7 +12,7 @@ from textual.app import App, ComposeResult
 from textual.containers import VerticalScroll
 from textual.widgets import Footer, Input, Static
 
-from statebus import ImmutableState, Message, MessageWindow, StateBus
+from statebus import ImmutableState, Message, StateBus
 
 
 async def model(window: list[Message]) -> AsyncIterator[str]:
@@ -60,10 +60,10 @@ class Chat(App[None]):
     async def answer(self, text: str) -> None:
         async with self.session.turn() as turn:
             await turn.add_message(Message.user(text))
-            window = MessageWindow().select(await turn.snapshot())
-            async with turn.reply() as reply:
-                async for piece in model(window):
-                    await reply.text(piece)
+            async for window in turn.steps():
+                async with turn.reply() as reply:
+                    async for piece in model(window):
+                        await reply.text(piece)
 
     async def action_stop(self) -> None:
         await self.session.cancel()

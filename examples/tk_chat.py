@@ -9,7 +9,7 @@ import tkinter as tk
 from collections.abc import Iterator
 from tkinter import scrolledtext, ttk
 
-from statebus import ImmutableState, Message, MessageWindow
+from statebus import ImmutableState, Message
 from statebus.blocking import StateBus
 
 
@@ -55,9 +55,10 @@ class Chat(tk.Tk):
     def answer(self, text: str) -> None:
         with self.session.turn() as turn:
             turn.add_message(Message.user(text))
-            with turn.reply() as reply:
-                for piece in model(MessageWindow().select(turn.snapshot())):
-                    reply.text(piece)
+            for window in turn.steps():
+                with turn.reply() as reply:
+                    for piece in model(window):
+                        reply.text(piece)
 
     def destroy(self) -> None:
         self.updates.close()

@@ -3,15 +3,16 @@
 from statebus import errors, events, signals
 from statebus._engine.bus import StateBus
 from statebus._engine.feed import Feed, Snapshot
+from statebus._engine.guard import guard
 from statebus._engine.listing import SessionInfo
 from statebus._engine.plugin import Plugin, on
-from statebus._engine.reply import Reply
-from statebus._engine.session import Session
-from statebus._engine.toolrun import RunningTool, current_tool
-from statebus._engine.turn import Turn
+from statebus._engine.session import RunningTool, Session, Turn, current_tool
+from statebus._engine.subscribers import Subscriber, SubscriberInfo
+from statebus._engine.turn.reply import Reply
 from statebus._model.agent import Permissions, Rule, Task, ToolContext
 from statebus._model.blocks import (
     Block,
+    FileBlock,
     ImageBlock,
     OpaqueBlock,
     TextBlock,
@@ -35,6 +36,7 @@ __all__ = [
     "Block",
     "Bucket",
     "Feed",
+    "FileBlock",
     "ImageBlock",
     "ImmutableState",
     "Message",
@@ -51,6 +53,8 @@ __all__ = [
     "Source",
     "StateBus",
     "StateBusError",
+    "Subscriber",
+    "SubscriberInfo",
     "Subscription",
     "Task",
     "TextBlock",
@@ -66,6 +70,7 @@ __all__ = [
     "errors",
     "estimate_tokens",
     "events",
+    "guard",
     "on",
     "signals",
     "thaw",

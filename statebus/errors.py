@@ -25,6 +25,17 @@ class DuplicateMessageError(StateBusError):
     """The transcript holds this message id with other content."""
 
 
+class RefusedError(StateBusError):
+    """A guard refused a message. Web clients and models may be shown the ``reason``."""
+
+    def __init__(self, reason: str = "a guard refused the message") -> None:
+        super().__init__(reason)
+
+    @property
+    def reason(self) -> str:
+        return str(self)
+
+
 class ToolStateError(StateBusError):
     """A tool call cannot take that step from its state, or a result answers no open call."""
 
@@ -58,7 +69,7 @@ class SubscriberTimeoutError(StateBusError):
 
 
 class SessionBusyError(StateBusError):
-    """Another turn is running and ``if_busy="reject"`` was asked for."""
+    """Another turn is running and ``if_busy="reject"`` was asked for, or the inbox is full."""
 
 
 class DuplicateTurnError(StateBusError):
@@ -67,6 +78,10 @@ class DuplicateTurnError(StateBusError):
 
 class TurnLostError(StateBusError):
     """The log no longer names this turn, so it may not write."""
+
+
+class StepLimitError(StateBusError):
+    """The model has had ``max_steps`` replies since the user spoke, and has not finished."""
 
 
 class WindowTooSmallError(StateBusError):

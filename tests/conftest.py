@@ -16,6 +16,15 @@ SERVERS = [("postgres", "asyncio"), ("redis", "asyncio")]
 
 # Tests start hundreds of interpreters, which would each compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# No framework may report to its maker, in this process or in those that tests start.
+os.environ.update(
+    DO_NOT_TRACK="1",
+    LANGCHAIN_TRACING_V2="false",
+    LANGSMITH_TRACING="false",
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    PYDANTIC_AI_NO_BANNER="1",
+    PYDANTIC_AI_NO_VERSION_CHECK="1",
+)
 # A shell's background job ignores Ctrl-C, and so would the commands that tests send it to.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)

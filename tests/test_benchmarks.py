@@ -25,16 +25,24 @@ FIGURES = {
     "scaling": 8,
     "dispatch": 8,
     "delivery": 8,
-    "appends": 12,
-    "opening": 3,
-    "disk": 8,
+    "live": 11,
+    "tokens": 3,
+    "turns": 10,
+    "workers": 6,
+    "appends": 14,
+    "opening": 8,
+    "disk": 14,
     "idle": 2,
     "startup": 3,
     "stall": 10,
     "reply": 3,
     "following": 5,
+    "subscribers": 24,
+    "runs": 15,
     "postgres": 12,
     "redis": 12,
+    "catalog": 24,
+    "graphs": 12,
 }
 
 
@@ -51,6 +59,7 @@ def save(folder, results):
     (folder / "results.json").write_text(json.dumps(results))
 
 
+@pytest.mark.timeout(600)
 def test_a_tiny_run_gives_every_figure_and_a_page_can_be_made_of_them(tmp_path):
     if absent := [name for name in EXTRA.split() if find_spec(name) is None]:
         pytest.skip(f"needs the bench extra: {', '.join(absent)} not installed")
@@ -114,7 +123,7 @@ def test_results_that_are_unreadable_or_full_size_are_left_alone(tmp_path, text,
 def test_an_unknown_name_is_refused_with_the_choices():
     done = python("-m", "benchmarks", "apends")
     assert done.returncode == 2
-    assert "no benchmark 'apends'; choose from modes" in done.stderr
+    assert "no benchmark 'apends'; choose from live" in done.stderr
 
 
 def test_the_modes_run_without_the_extra():

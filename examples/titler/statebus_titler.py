@@ -1,4 +1,7 @@
-"""Names each session after its first question: ``StateBus(plugins=["titler"])``."""
+"""Names each session after its first question: ``StateBus(plugins=["titler"])``.
+
+The title is a copy, which stays if that question is erased.
+"""
 
 import attrs
 

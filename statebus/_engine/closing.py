@@ -1,95 +1,174 @@
 """The order in which a bus shuts down, so that what can be kept is."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import anyio
 
 from statebus._engine.core import Core
-from statebus._engine.mailbox import Mailbox
+from statebus._engine.delivery.mailbox import Mailbox
 from statebus._engine.plugin import Plugin, call_hook
-from statebus._engine.spawning import Spawned
 from statebus._state.subscribers import Subscription, name_of
 from statebus.errors import SubscriberTimeoutError
 
 #: Seconds for cancelled work to store what it has, and for subscribers to hear of that.
 _LAST_CALL = 1.0
-_LAST_COMMIT = 10.0
+#: Seconds for the ends of turns, and again for the last commits, to reach a slow store.
+_LAST_COMMIT = 6.0
 
 
-async def wind_down(core: Core, spawned: Spawned, mailboxes: Sequence[Mailbox]) -> None:
-    """Let subscribers and spawned work finish, and cancel and name those that miss the deadline."""
-    with anyio.move_on_after(core.options.close_timeout):
-        await core.committer.idle()
-        await core.outstanding.wait()
+async def close(core: Core, plugins: Sequence[tuple[Plugin, Sequence[Subscription]]]) -> None:
+    """Take every step, whatever the ones before it raised, and then raise the first such error.
+
+    That error may be a plugin's `SystemExit`, or asyncio's cancellation, which no shield stops.
+    """
+    steps: list[Callable[[Core], Awaitable[None]]] = [
+        _drain_workers,
+        _let_work_finish,
+        _cancel_work,
+        partial(_end_turns, more_may_start=True),  # A plugin's stop() may run a turn.
+        *(partial(_stop_plugin, *started) for started in reversed(plugins)),
+        _end_turns,
+        _stop_durables,
+        _finish_commits,
+        _stop_tasks,
+        _close_store,
+    ]
+    errors: list[BaseException] = []
+    for step in steps:
+        try:
+            with anyio.CancelScope(shield=True):
+                await step(core)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            errors.append(error)
+    await core.tasks.join_all()
+    if errors:
+        raise errors[0]
+
+
+async def _drain_workers(core: Core) -> None:
+    """This comes first, so that a step which is finishing still has the whole bus."""
+    if core.workers:
+        async with anyio.create_task_group() as tasks:
+            for worker in core.workers:
+                tasks.start_soon(worker.drain)
+
+
+async def _let_work_finish(core: Core) -> None:
+    outstanding = core.publisher.outstanding
+    with anyio.move_on_after(core.options.close_timeout) as deadline:
+        await core.pipeline.idle()
+        await outstanding.wait()
         _end_waits(core)
-        while spawned.running or core.outstanding:
-            await spawned.wait()
-            await core.committer.idle()
-            await core.outstanding.wait()
-        return
+        while core.spawner.running or outstanding:
+            await core.spawner.wait()
+            await core.pipeline.idle()
+            await outstanding.wait()
+        await core.durables.drain()
+    core.durables.is_hopeless = deadline.cancelled_caught and not core.spawner.running
+
+
+async def _cancel_work(core: Core) -> None:
+    """Cancel, and name, the subscribers and the spawned work that missed the deadline."""
     _end_waits(core)
-    for mailbox in list(mailboxes):
-        if mailbox.lag:
-            _give_up_on(core, mailbox)
-    for job, fn in list(spawned.running.values()):
-        error = SubscriberTimeoutError(f"{name_of(fn)} was still running when the bus closed")
-        core.subscribers.report(error, None, fn)
+    late = [mailbox for mailbox in core.publisher.mailboxes if mailbox.lag]
+    running = list(core.spawner.running.values())
+    errors = [_give_up_on(core, mailbox) for mailbox in late]
+    for job, fn in running:
         job.scope.cancel()
-    with anyio.move_on_after(_LAST_CALL):
-        await spawned.wait()
-        await core.outstanding.wait()
+        error = SubscriberTimeoutError(f"{name_of(fn)} was still running when the bus closed")
+        errors.append(partial(core.publisher.report, error, None, fn))
+    for report in errors:
+        report()
+    if errors:
+        with anyio.move_on_after(_LAST_CALL):
+            await core.spawner.wait()
+            await core.publisher.outstanding.wait()
 
 
-async def stop_plugin(core: Core, plugin: Plugin, subscriptions: Sequence[Subscription]) -> None:
+async def _end_turns(core: Core, more_may_start: bool = False) -> None:
+    """Interrupt the turns of other tasks, and end those whose bodies do not leave at once."""
+    turns, core.takes_turns = list(core.open_turns), False
+    for turn in turns:
+        turn.interrupt()
+    for patience in (_LAST_CALL, _LAST_COMMIT) if turns else ():
+        with anyio.move_on_after(patience):
+            for turn in turns:
+                await turn.released.wait()
+        for turn in turns:
+            turn.end()
+    core.open_turns.clear()
+    core.takes_turns = more_may_start
+
+
+async def _stop_plugin(plugin: Plugin, subscriptions: Sequence[Subscription], core: Core) -> None:
     """Let a plugin hear what those that stopped before it wrote, and then nothing more."""
-    with anyio.move_on_after(_LAST_CALL):
-        await core.outstanding.wait()
-    for subscription in subscriptions:
-        subscription.close()
-    try:
-        with anyio.move_on_after(core.options.close_timeout):
-            await call_hook(plugin.stop)
-            return
-        raise SubscriberTimeoutError(f"{name_of(plugin.stop)} missed the closing deadline")
-    except Exception as error:
-        core.subscribers.report(error, None, plugin.stop)
-
-
-async def close(core: Core, mailboxes: Sequence[Mailbox]) -> None:
-    """Finish the commits that have begun, end every task and close the store."""
     try:
         with anyio.move_on_after(_LAST_CALL):
-            await core.outstanding.wait()
-        core.open = False
-        _end_waits(core)
-        with anyio.move_on_after(_LAST_COMMIT):
-            await core.committer.idle()
+            await core.durables.drain()
     finally:
-        core.open = False
-        for mailbox in mailboxes:
-            mailbox.close()
+        for subscription in subscriptions:
+            subscription.close()
+        await core.durables.stop(lambda worker: worker.queue.stopping, _LAST_CALL)
         try:
-            await core.tasks.stop(_LAST_CALL)
-        finally:
-            core.lives.sweep(idle=0)
-            await core.store.close()
+            with anyio.move_on_after(core.options.close_timeout) as deadline:
+                await call_hook(plugin.stop)
+            if deadline.cancelled_caught:
+                raise SubscriberTimeoutError(f"{name_of(plugin.stop)} missed the closing deadline")
+        except Exception as error:
+            core.publisher.report(error, None, plugin.stop)
+
+
+async def _stop_durables(core: Core) -> None:
+    """What they have not heard by now stays in the store for their next worker."""
+    try:
+        with anyio.move_on_after(_LAST_CALL):
+            await core.durables.drain()
+    finally:
+        await core.durables.stop(lambda worker: True, _LAST_CALL)
+
+
+async def _finish_commits(core: Core) -> None:
+    with anyio.move_on_after(_LAST_CALL):
+        await core.publisher.outstanding.wait()
+    core.lifetime.open = False
+    _end_waits(core)
+    with anyio.move_on_after(_LAST_COMMIT):
+        await core.pipeline.idle()
+
+
+async def _stop_tasks(core: Core) -> None:
+    core.lifetime.open = False
+    _end_waits(core)
+    for mailbox in core.publisher.mailboxes:
+        mailbox.close()
+    await core.tasks.stop(_LAST_CALL)
+
+
+async def _close_store(core: Core) -> None:
+    core.cache.sweep(idle=0)
+    await core.store.close()
 
 
 def _end_waits(core: Core) -> None:
     """End feeds once they have caught up, and turns that wait on a person."""
-    core.closing = True
-    for tail in core.tails.all.values():
-        tail.moved.ring()
-    for stop in list(core.on_closing):
+    core.lifetime.closing = True
+    for tail in core.heads.tails.values():
+        tail.wake()
+    for stop in list(core.lifetime.on_closing):
         stop()
 
 
-def _give_up_on(core: Core, mailbox: Mailbox) -> None:
+def _give_up_on(core: Core, mailbox: Mailbox) -> Callable[[], None]:
+    """Stop a mailbox, and return what reports that."""
     error = SubscriberTimeoutError(
         f"{name_of(mailbox.handler)} had {mailbox.lag} events left after the closing deadline of "
         f"{core.options.close_timeout:g} seconds; make it quicker, or raise close_timeout="
     )
-    core.subscribers.report(error, next(iter(mailbox.handling.values()), None), mailbox.handler)
+    event = next(iter(mailbox.handling.values()), None)
     mailbox.close()
     for job in mailbox.workers:
         job.scope.cancel()
+    return partial(core.publisher.report, error, event, mailbox.handler)

@@ -6,22 +6,22 @@ from typing import ClassVar, Generic, Self, TypeVar
 
 import attrs
 
+from statebus._cursors import resume_point
 from statebus._engine.core import Core
-from statebus._engine.tails import Tail
-from statebus._engine.tasks import patiently
-from statebus._model.event import parse_cursor
-from statebus._model.values import wrong_type
-from statebus._state.state import ImmutableState, frozen
-from statebus.errors import InvalidValueError, MisuseError
-from statebus.events import Event
-from statebus.stores import Head
+from statebus._engine.delivery.feeds import Follower
+from statebus._engine.runtime.retry import retry_while_unavailable
+from statebus._engine.storage.reader import ABSENT, Position
+from statebus._model.values import check_flag, wrong_type
+from statebus._state.state import ImmutableState
+from statebus.errors import MisuseError
+from statebus.events import ContentErased, Event, RecordStored
 
 T = TypeVar("T")
 
 
 @attrs.frozen
 class Snapshot:
-    """The first item of a feed that has no position to resume from."""
+    """The first item of a feed that has no position to resume from, or the one after an erasure."""
 
     type: ClassVar[str] = "snapshot"
     state: ImmutableState
@@ -39,84 +39,82 @@ class Feed:
     Waiting for the next one may be cancelled, and loses nothing.
     """
 
-    def __init__(self, core: Core, session_id: str, after: str | int | None) -> None:
+    def __init__(
+        self, core: Core, session_id: str, after: str | int | None, recover: bool = False
+    ) -> None:
         if not (after is None or isinstance(after, str) or type(after) is int):
             raise wrong_type("after", "a cursor or a seq", after)
         self._core = core
         self._session_id = session_id
         self._after = after
+        self._recover = check_flag(recover, "recover")
         self._stack = ExitStack()
-        self._tail: Tail | None = None
+        self._follower: Follower | None = None
         self._unread: list[Event | Snapshot] = []
-        self._ended = self._waiting = False
+        self._ended = False
+        #: Erasures up to this seq came before all that the reader has. ``_erasure`` is a later one.
+        self._clean_until = 0
+        self._erasure: Event | None = None
 
     async def __aenter__(self) -> Self:
         core = self._core
-        core.check()
-        if self._tail is not None or self._ended:
+        core.lifetime.check()
+        if self._follower is not None or self._ended:
             raise MisuseError("a feed is entered once; call follow() again")
-        at = await self._resume_point()
+        at, head = await self._resume_point()
+        self._clean_until = head if at is not None and not at.seq else 0
         if at is None:
-            state = frozen(await core.current(self._session_id), core.options.count_tokens)
+            root, at = await core.current_at(self._session_id)
+            state = core.frozen(root)
             self._unread.append(Snapshot(state, state.seq, state.cursor))
-            at = Head(*parse_cursor(state.cursor))
-        self._at = at
-        self._tail = self._stack.enter_context(core.tails.hold(self._session_id))
+        self._follower = Follower(
+            self._session_id, at, head, core.reader, core.heads, core.lifetime
+        )
+        self._stack.callback(self._follower.close)
+        if self._recover:
+            self._stack.enter_context(core.reaper.watch_followed(self._session_id))
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._ended = True
         self._unread.clear()
         self._stack.close()
-        if self._waiting and self._tail is not None:
-            self._tail.moved.ring()  # Another task still waits for the next item.
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event | Snapshot:
-        core, tail = self._core, self._tail
-        if tail is None:
+        if self._follower is None:
             raise MisuseError("enter the feed first: `async with session.follow() as feed`")
-        while not self._unread:
-            if self._ended or not core.open:
+        if self._erasure is not None and not self._ended and self._core.lifetime.open:
+            snapshot = await self._snapshot_after(self._erasure)
+            self._erasure = None
+            return snapshot
+        if not self._unread:
+            events = await self._follower.next_events()
+            if not events:
                 raise StopAsyncIteration
-            core.check()
-            moved = tail.moved.next()
-            events = tail.after(self._at)
-            if not events and not tail.has_nothing_after(self._at):
-                _, events = await patiently(self._read)
-            if events:
-                self._at = Head(events[-1].log_id, events[-1].seq)
-                self._unread += reversed(events)
-            elif core.closing:
-                raise StopAsyncIteration
-            elif not self._ended:
-                self._waiting = True
-                try:
-                    await moved.wait()
-                finally:
-                    self._waiting = False
-        return self._unread.pop()
+            self._unread += reversed(events)
+        item = self._unread.pop()
+        if type(item) is ContentErased and item.seq > self._clean_until:
+            self._erasure = item
+        return item.replace(value=None) if type(item) is RecordStored else item
 
-    async def _read(self) -> tuple[Head, list[Event]]:
-        if not self._core.open:
-            return self._at, []
-        return await self._core.log.read(self._session_id, self._at)
+    async def _snapshot_after(self, event: Event) -> Snapshot:
+        core, at = self._core, Position(event.log_id, event.seq)
+        root = await retry_while_unavailable(core.current, self._session_id)
+        if (root.log_id, root.seq) != at[:2]:
+            root = await retry_while_unavailable(core.reader.past, self._session_id, at)
+        return Snapshot(core.frozen(root), event.seq, event.cursor)
 
-    async def _resume_point(self) -> Head | None:
-        """Return the position that ``after`` names, if the log can go on from there."""
-        after = self._after
-        if after is None:
-            return None
-        try:
-            log_id, seq = (None, after) if isinstance(after, int) else parse_cursor(after)
-        except InvalidValueError:
-            return None
+    async def _resume_point(self) -> tuple[Position | None, int]:
+        """Return the position that ``after`` names if the log can go on from there, and its end."""
+        if self._after is None:
+            return None, 0
         heads = await self._core.store.heads([self._session_id])
-        head = heads.get(self._session_id, Head("", 0))
-        fits = log_id in (None, head.log_id) or (log_id, seq) == ("", 0)
-        return Head(head.log_id, seq) if fits and 0 <= seq <= head.seq else None
+        head = heads.get(self._session_id, ABSENT)
+        seq = resume_point(self._after, head.log_id, head.seq)
+        return (None if seq is None else Position(head.log_id, seq)), head.seq
 
 
 class Watch(Generic[T]):
@@ -139,12 +137,15 @@ class Watch(Generic[T]):
     async def __anext__(self) -> T:
         while True:
             item = await anext(self._feed)
+            if isinstance(item, ContentErased):
+                continue  # A snapshot follows.
+            is_first = not hasattr(self, "_state")
             if isinstance(item, Snapshot):
                 self._state: ImmutableState = item.state
             else:
                 self._state = self._state.apply(item)
             value = self._select(self._state)
-            if isinstance(item, Snapshot) or _differ(value, self._value):
+            if is_first or _differ(value, self._value):
                 self._value: T = value
                 return value
 

@@ -1,22 +1,17 @@
 """A session's cache of files that its tools have read. It is never in the log."""
 
-import codecs
 import os
 import stat
 import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
+from statebus._encoding import encoding_of
 from statebus._state.buckets import Root
 from statebus.errors import InvalidValueError
+from statebus.stores._fragile import is_fragile
 
 Path = str | os.PathLike[str]
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class _Cached(NamedTuple):
@@ -48,6 +43,11 @@ class FileCache:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise InvalidValueError(f"{path!r} is not a regular file")
+        if is_fragile(status):
+            raise InvalidValueError(
+                f"{path!r} belongs to an open SQLite store, and reading it would drop the store's "
+                "locks; read a backup of it"
+            )
         # Taken before the read, so that a change during it makes the entry stale, not wrong.
         stamp = (status.st_mtime_ns, status.st_size, status.st_ino)
         with self._lock:
@@ -77,9 +77,8 @@ class FileCache:
 
 
 def _decode(path: str, data: bytes, encoding: str | None) -> str:
-    marked = (name for mark, name in _MARKS if data.startswith(mark))
     try:
-        text = data.decode(encoding or next(marked, "utf-8-sig"))
+        text = data.decode(encoding or encoding_of(data, is_json=False))
     except (UnicodeDecodeError, LookupError) as error:
         raise InvalidValueError(
             f"{path!r} is not readable text ({error}); pass encoding="

@@ -1,25 +1,27 @@
 """Sessions as a store lists them, without their logs."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, NamedTuple, Self, cast, get_args
 
 import attrs
 
-from statebus._model.data import BAD_SHAPE
-from statebus._model.json import dump_json, load_tagged
-from statebus._model.tags import tag, untag
-from statebus._model.values import EMPTY, check_count, freeze_mapping, optional_text, wrong_type
-from statebus._state.subscribers import logger
+from statebus._engine.core import Core
+from statebus._engine.storage.labels import labels_of, metadata_of
+from statebus._model.values import check_count, freeze_mapping, optional_text, wrong_type
+from statebus._state.turns import Status
+from statebus.errors import InvalidValueError
 from statebus.stores import Listing
-
-if TYPE_CHECKING:
-    from statebus._engine.core import Core
 
 
 @attrs.frozen
 class SessionInfo:
-    """``position`` continues a listing after this session: ``bus.sessions(after=position)``."""
+    """``position`` continues a listing after this session: ``bus.sessions(after=position)``.
+
+    ``status`` is that of the state at ``cursor``. It is None if the store does not keep statuses,
+    or if it had to be worked out from a log that cannot be read. ``abandoned`` marks a session
+    that is listed as running, though the lease of its turn had run out.
+    """
 
     id: str
     seq: int
@@ -28,53 +30,70 @@ class SessionInfo:
     updated_at: datetime
     metadata: Mapping[str, Any]
     position: str = attrs.field(repr=False)
+    status: Status | None = attrs.field(default=None, eq=False)
+    abandoned: bool = attrs.field(default=False, eq=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        SessionInfo.__init__(self, **state)  # Release 1.0 pickled fewer fields.
 
 
-def info_of(listing: Listing) -> SessionInfo:
-    try:
-        metadata = untag(load_tagged(listing.metadata)) if listing.metadata else EMPTY
-    except BAD_SHAPE:
-        # It is only a copy of what the log holds, and must not hide the other sessions.
-        logger.warning("the listed metadata of session %r is damaged", listing.session_id)
-        metadata = EMPTY
+class Query(NamedTuple):
+    """Which sessions are wanted, and how many."""
+
+    limit: int
+    labels: frozenset[str]
+    status: str | None
+
+
+def query_of(limit: int, where: Mapping[str, Any] | None, status: str | None) -> Query:
+    where = freeze_mapping(where, "where")
+    for key, value in where.items():
+        if value is None or isinstance(value, dict | list):
+            raise wrong_type(f"where[{key!r}]", "a string, a number or another scalar", value)
+    if status is not None and status not in get_args(Status):
+        raise InvalidValueError(
+            f"status: expected one of {', '.join(get_args(Status))}, got {status!r:.80}", "status"
+        )
+    return Query(check_count(limit, "limit", 1), frozenset(labels_of(where)), status)
+
+
+async def read_page(core: Core, query: Query, after: str | None = None) -> list[SessionInfo]:
+    listings = await core.lister.page(query.status, query.limit, after, sorted(query.labels))
+    return await infos_of(core, listings)
+
+
+async def infos_of(core: Core, listings: Sequence[Listing]) -> list[SessionInfo]:
+    running = {one.session_id: one for one in listings if one.status == "running"}
+    heads = {}
+    if unleased := running and running.keys() - await core.store.leased(running):
+        heads = await core.store.heads(unleased)  # A turn that has just ended has no lease either.
+    return [_info_of(one, heads.get(one.session_id) == (one.log_id, one.seq)) for one in listings]
+
+
+def _info_of(listing: Listing, abandoned: bool) -> SessionInfo:
     return SessionInfo(
         listing.session_id,
         listing.seq,
         f"{listing.log_id}.{listing.seq}",
         datetime.fromtimestamp(listing.created_at, UTC),
         datetime.fromtimestamp(listing.updated_at, UTC),
-        metadata,
+        metadata_of(listing),
         listing.position,
+        cast("Status | None", listing.status),
+        abandoned,
     )
-
-
-def stored_metadata(metadata: Mapping[str, Any]) -> tuple[bytes, list[str]]:
-    """Return metadata as a store keeps it, and a label for each key that has a scalar."""
-    scalars = {key: value for key, value in metadata.items() if not isinstance(value, dict | list)}
-    return dump_json(tag(metadata)).encode(), _labels(scalars)
-
-
-def _labels(scalars: Mapping[str, Any]) -> list[str]:
-    import hashlib
-
-    pairs = (dump_json([key, tag(value)]).encode() for key, value in scalars.items())
-    return [hashlib.sha256(pair).hexdigest()[:32] for pair in pairs]
 
 
 class SessionPages:
     """Await it for one page, or use ``async for`` to go through every page."""
 
-    def __init__(
-        self, core: "Core", limit: int, after: str | None, where: Mapping[str, Any] | None
-    ) -> None:
-        where = freeze_mapping(where, "where")
-        for key, value in where.items():
-            if value is None or isinstance(value, dict | list):
-                raise wrong_type(f"where[{key!r}]", "a string, a number or another scalar", value)
+    def __init__(self, core: Core, query: Query, after: str | None) -> None:
         self._core = core
-        self._limit = check_count(limit, "limit", 1)
+        self._query = query
         self._after = optional_text(after, "after")
-        self._labels = _labels(where)
         self._unread: list[SessionInfo] = []
 
     def __await__(self) -> Generator[Any, None, list[SessionInfo]]:
@@ -92,6 +111,5 @@ class SessionPages:
         return self._unread.pop()
 
     async def _page(self) -> list[SessionInfo]:
-        self._core.check()
-        listings = await self._core.store.sessions(self._limit, self._after, self._labels)
-        return [info_of(listing) for listing in listings]
+        self._core.lifetime.check()
+        return await read_page(self._core, self._query, self._after)

@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack
 
+from statebus._engine.durable.spec import Start
 from statebus._model.values import check_count, wrong_type
 from statebus._state.state import State
 from statebus._state.subscribers import event_types
@@ -15,17 +16,41 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., object])
 GROUP = "statebus.plugins"
-Interest = tuple[tuple[type[Event], ...], int]
 
 
-def on(*types: type[Event], concurrency: int = 1) -> Callable[[F], F]:
-    """Subscribe a plugin's method to these events, or to all, as ``bus.subscribe`` would."""
+class Durability(TypedDict, total=False):
+    """The options of ``bus.subscribe`` that go with ``durable=``."""
+
+    start: Start
+    batch: bool
+    retries: int
+    backoff: float
+
+
+Interest = tuple[tuple[type[Event], ...], dict[str, Any]]
+
+
+def on(
+    *types: type[Event],
+    concurrency: int = 1,
+    durable: bool | str = False,
+    **durability: Unpack[Durability],
+) -> Callable[[F], F]:
+    """Subscribe a plugin's method to these events, or to all, as ``bus.subscribe`` would.
+
+    With ``durable=True`` the subscriber is named after the plugin and the method.
+    """
     checked = event_types(types)
     check_count(concurrency, "concurrency", 1)
+    if unknown := durability.keys() - Durability.__optional_keys__:
+        raise TypeError(f"on() got an unexpected keyword argument {min(unknown)!r}")
 
     def mark(method: F) -> F:
-        earlier, lanes = vars(method).get("_statebus_on", ((), 1))
-        vars(method)["_statebus_on"] = (earlier + checked, max(lanes, concurrency))
+        earlier, options = vars(method).get("_statebus_on", ((), {"concurrency": 1}))
+        options = {**options, **durability, "concurrency": max(options["concurrency"], concurrency)}
+        if durable is not False:
+            options["durable"] = durable
+        vars(method)["_statebus_on"] = (earlier + checked, options)
         return method
 
     return mark
@@ -64,8 +89,10 @@ def handlers_of(plugin: Plugin) -> Iterator[tuple[Callable[[Any], object], Inter
         for name, member in vars(cls).items():
             if callable(member) and hasattr(member, "_statebus_on"):
                 marks[name] = member._statebus_on
-    for name, interest in marks.items():
-        yield getattr(plugin, name), interest
+    for name, (types, options) in marks.items():
+        if options.get("durable") is True:
+            options = options | {"durable": f"{plugin.name}.{name}"}
+        yield getattr(plugin, name), (types, options)
 
 
 async def call_hook(hook: Callable[[], object]) -> None:

@@ -3,18 +3,25 @@
 from typing import NamedTuple
 
 
-class SubscriberStats(NamedTuple):
-    """``lag`` counts events not yet handled, of which ``buffered`` wait in memory."""
-
+class _SubscriberFields(NamedTuple):
     name: str
     lag: int
     buffered: int
     buffer_size: int
 
 
-class Stats(NamedTuple):
-    """Counts since the bus opened. A commit holds one append from each of several sessions."""
+class SubscriberStats(_SubscriberFields):
+    """``lag`` counts events not yet handled, of which ``buffered`` wait in memory.
 
+    For a ``durable`` one, ``lag`` and the ids of the ``parked`` sessions cover this worker's share
+    of the store. Those two attributes are not items of the tuple.
+    """
+
+    durable: bool = False
+    parked: tuple[str, ...] = ()
+
+
+class _Fields(NamedTuple):
     events: int
     appends: int
     commits: int
@@ -24,3 +31,14 @@ class Stats(NamedTuple):
     followed_sessions: int
     tasks: int
     subscribers: tuple[SubscriberStats, ...]
+
+
+class Stats(_Fields):
+    """Counts since the bus opened. A commit holds one append from each of several sessions.
+
+    This bus's workers are ``running`` that many turns, and that many sessions are ``waiting`` for
+    them to have room. Those two attributes are not items of the tuple.
+    """
+
+    running: int = 0
+    waiting: int = 0

@@ -1,16 +1,19 @@
 """The blocks that a message is made of."""
 
 import binascii
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import attrs
 
-from statebus._model.data import Data, checked, fields_of, reading, unfrozen, value_class
+from statebus._model.building import builder, setter
+from statebus._model.data import Data, checked, reading, value_class
 from statebus._model.json import load_json
 from statebus._model.tags import tag, untag
 from statebus._model.values import (
     EMPTY,
+    check_count,
     check_flag,
     check_name,
     clean_text,
@@ -22,6 +25,7 @@ from statebus._model.values import (
 from statebus.errors import InvalidValueError
 
 MAX_BLOCKS = 10_000
+_MEDIA_TYPE = re.compile(r"[\w!#$&^.+-]+/[\w!#$&^.+-]+(?: *;[ -~]*)?", re.ASCII)
 
 
 def _extra(value: object, path: str) -> Mapping[str, Any]:
@@ -37,9 +41,9 @@ class Block(Data):
 
     def to_dict(self) -> dict[str, Any]:
         data = {"type": self.type, **Data.to_dict(self)}
-        extra = data.pop("extra", None)
-        if extra is None:
+        if not self.extra:
             return data
+        extra = data.pop("extra")
         # Unknown fields lie beside the known ones, as they came, unless a name would be misread.
         if self.extra.keys() & _reserved(self.type):
             return data | {"extra": extra}
@@ -57,13 +61,13 @@ class Block(Data):
                 extra |= untag(nested)
             elif "extra" in data:
                 extra["extra"] = untag(nested)
-            if name not in _KNOWN:
+            if name not in KNOWN:
                 return OpaqueBlock(name, extra=extra)
             if "input" in known:
                 known["input"] = untag(known["input"])
             if isinstance(known.get("content"), list):
                 known["content"] = [Block.from_dict(item) for item in known["content"]]
-            return _KNOWN[name](**known, extra=extra or EMPTY)
+            return KNOWN[name](**known, extra=extra or EMPTY)
 
 
 @value_class
@@ -108,6 +112,48 @@ class ImageBlock(Block):
             raise InvalidValueError('an ImageBlock with data= needs media_type=, as "image/png"')
 
 
+def check_file_id(value: object, path: str) -> str:
+    name = check_name(value, path, limit=64)
+    if not (name.isascii() and name.isalnum()):
+        raise InvalidValueError(f"{path}: {name!r} is not the id of an attachment", path)
+    return name
+
+
+def _media_type(value: object, path: str) -> str:
+    media_type = check_name(value, path)
+    if not _MEDIA_TYPE.fullmatch(media_type):
+        raise InvalidValueError(f'{path}: expected one like "image/png", got {value!r:.80}', path)
+    return media_type
+
+
+def _file_name(value: object, path: str) -> str | None:
+    return None if value is None else check_name(value, path, limit=1024)
+
+
+def _loaded(value: object, path: str) -> bytes | None:
+    if not isinstance(value, bytes | None):
+        raise wrong_type(path, "bytes", value)
+    return value
+
+
+@value_class
+class FileBlock(Block):
+    """A reference to a file of ``size`` bytes, as ``session.attach`` returns it.
+
+    ``data`` is None until the block is loaded for a model's request. It is never stored.
+    """
+
+    type: ClassVar[str] = "file_ref"
+    id: str = checked(check_file_id)
+    media_type: str = checked(_media_type, kw_only=True)
+    name: str | None = checked(_file_name, default=None, kw_only=True)
+    size: int = checked(check_count, default=0, kw_only=True)
+    data: bytes | None = checked(_loaded, default=None, kw_only=True, repr=False, eq=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return Block.to_dict(self.replace(data=None)) | {"size": self.size}
+
+
 def _json_object(value: object, path: str) -> Mapping[str, Any]:
     return freeze_mapping(value, path, json_only=True)
 
@@ -141,9 +187,13 @@ class ToolUseBlock(Block):
             parsed = load_json(text) if text.strip() else EMPTY
             if not isinstance(parsed, dict):
                 raise wrong_type("arguments", "a JSON object", parsed)
-            return self.replace(input=parsed, arguments=text, input_error=None)
+            input, problem = _json_object(parsed, "input"), None
         except InvalidValueError as error:
-            return self.replace(input=EMPTY, arguments=text, input_error=str(error))
+            input, problem = EMPTY, clean_text(str(error), "input_error")
+        call: Self = builder(type(self))(
+            self.extra, self.name, input, self.id, self.key, text, problem
+        )
+        return call
 
     def to_dict(self) -> dict[str, Any]:
         return Block.to_dict(self) | ({} if self.input else {"input": {}})
@@ -182,7 +232,7 @@ class ToolResultBlock(Block):
 
 
 def _unknown_type(value: object, path: str) -> str:
-    if check_name(value, path) in _KNOWN:
+    if check_name(value, path) in KNOWN:
         raise InvalidValueError(f"{path}: {value!r} has a class of its own; use that", path)
     return str(value)
 
@@ -194,37 +244,28 @@ class OpaqueBlock(Block):
     type: str = checked(_unknown_type)  # type: ignore[misc]
 
 
-_KNOWN: dict[str, Any] = {
-    cls.type: cls for cls in (TextBlock, ThinkingBlock, ImageBlock, ToolUseBlock, ToolResultBlock)
+KNOWN: dict[str, Any] = {
+    cls.type: cls
+    for cls in (TextBlock, ThinkingBlock, ImageBlock, FileBlock, ToolUseBlock, ToolResultBlock)
 }
-_RESERVED = {name: {"type", *attrs.fields_dict(cls)} for name, cls in _KNOWN.items()}
-_CLASSES = {*_KNOWN.values(), OpaqueBlock}
+_RESERVED = {name: {"type", *attrs.fields_dict(cls)} for name, cls in KNOWN.items()}
+_CLASSES = {*KNOWN.values(), OpaqueBlock}
 
 
 def _reserved(block_type: str) -> set[str]:
     return _RESERVED.get(block_type) or {"type", "extra"}
 
 
-_UnfrozenText = unfrozen(TextBlock)
-
-
 def plain_text(text: str) -> TextBlock:
     """Build a block from text that is known to be clean."""
-    block = object.__new__(_UnfrozenText)
-    block.text = text
-    block.extra = EMPTY
-    block.__class__ = TextBlock
-    return block  # type: ignore[no-any-return]
+    block: TextBlock = builder(TextBlock)(EMPTY, text)
+    return block
 
 
 def with_key(call: ToolUseBlock, key: str) -> ToolUseBlock:
     """``call.replace(key=key)``, without checking and copying its input again."""
-    copy = object.__new__(ToolUseBlock)
-    for field in fields_of(ToolUseBlock):
-        object.__setattr__(
-            copy, field.name, key if field.name == "key" else getattr(call, field.name)
-        )
-    return copy
+    keyed: ToolUseBlock = setter(ToolUseBlock, "key")(call, key)
+    return keyed
 
 
 def as_blocks(content: object, path: str = "content") -> tuple[Block, ...]:
@@ -244,3 +285,19 @@ def as_blocks(content: object, path: str = "content") -> tuple[Block, ...]:
 
 def text_of(blocks: Iterable[Block]) -> str:
     return "".join([block.text for block in blocks if type(block) is TextBlock])
+
+
+def files_among(blocks: Iterable[Block]) -> list[FileBlock]:
+    """Return the file blocks, those inside tool results too."""
+    found: list[FileBlock] = []
+    for block in blocks:
+        if type(block) is FileBlock:
+            found.append(block)
+        elif type(block) is ToolResultBlock and not isinstance(block.content, str):
+            found += files_among(block.content)
+    return found
+
+
+def blank_call(call: ToolUseBlock) -> ToolUseBlock:
+    """Return what is left of a call once it is erased."""
+    return ToolUseBlock(call.name, id=call.id, key=call.key)

@@ -6,10 +6,21 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, NamedTuple, Self, TypeVar, Union, dataclass_transform, get_args, get_origin
+from typing import (
+    Any,
+    Literal,
+    NamedTuple,
+    Self,
+    TypeVar,
+    Union,
+    dataclass_transform,
+    get_args,
+    get_origin,
+)
 
 import attrs
 
+from statebus._model.building import Build, Convert, dict_maker
 from statebus._model.tags import tag, untag
 from statebus._model.values import wrong_type
 from statebus.errors import InvalidValueError, StateBusError
@@ -17,7 +28,6 @@ from statebus.errors import InvalidValueError, StateBusError
 #: What Python raises when data does not have the shape that the code reading it expects.
 BAD_SHAPE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
-Convert = Callable[[Any], Any]
 T = TypeVar("T")
 
 
@@ -57,11 +67,8 @@ class Data:
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON data. Fields at their default are left out."""
-        return {
-            field.name: field.dump(value)
-            for field in fields_of(type(self))
-            if (value := getattr(self, field.name)) != field.default
-        }
+        data: dict[str, Any] = _dict_maker(type(self))(self)
+        return data
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
@@ -94,6 +101,20 @@ def _fields_of(cls: type) -> tuple[Field, ...]:
 
 
 fields_of: Callable[[type], tuple[Field, ...]] = functools.cache(_fields_of)
+
+
+def is_plain(annotation: Any) -> bool:
+    """Whether JSON has every value of this type as it is."""
+    return annotation in (str, bool, float, str | None) or get_origin(annotation) is Literal
+
+
+def dumps_of(cls: type) -> dict[str, Convert]:
+    """Return the function that dumps each field that needs one."""
+    fields = zip(fields_of(cls), attrs.fields(cls), strict=True)
+    return {field.name: field.dump for field, declared in fields if not is_plain(declared.type)}
+
+
+_dict_maker: Callable[[type], Build] = functools.cache(lambda cls: dict_maker(cls, dumps_of(cls)))
 
 
 def _getter_of_compared(cls: type) -> Convert:
@@ -133,7 +154,7 @@ def checked(
     """Declare a field whose value passes through ``check(value, field_name)``."""
 
     def convert(value: object, field: Any) -> object:
-        return check(value, field.name)
+        return value if value is default else check(value, field.name)
 
     options |= {"default": default, "factory": factory, "kw_only": kw_only}
     return attrs.field(converter=attrs.Converter(convert, takes_field=True), **options)
@@ -143,12 +164,3 @@ def checked(
 def value_class(cls: type[T]) -> type[T]:
     """`attrs.frozen`, in a form that lets type checkers see `checked` fields."""
     return attrs.frozen(cls, weakref_slot=False, eq=False, repr=False)
-
-
-def unfrozen(cls: type) -> Any:
-    """Return a twin of a frozen class, for building the commonest objects five times as fast.
-
-    Make one with ``object.__new__``, set every field, and then set ``__class__`` to ``cls``.
-    """
-    methods = {"__setattr__": object.__setattr__, "__delattr__": object.__delattr__}
-    return type(f"Unfrozen{cls.__name__}", (cls,), {"__slots__": (), **methods})

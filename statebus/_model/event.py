@@ -7,6 +7,7 @@ from typing import Any, ClassVar, get_args, get_origin
 
 import attrs
 
+from statebus._cursors import is_copied, parse_cursor
 from statebus._model.data import Data, Field, fields_of, load_fields, reading
 from statebus._model.message import Message, in_utc
 from statebus._model.tags import tag, untag
@@ -43,6 +44,11 @@ class Event(Data):
         """An opaque position to resume after, as in ``session.follow(after=cursor)``."""
         return f"{self.log_id}.{self.seq}"
 
+    @property
+    def copied(self) -> bool:
+        """Whether this happened elsewhere: a fork inherited it, or ``restore`` publishes it."""
+        return is_copied(self.log_id, self.seq)
+
     def to_dict(self) -> dict[str, Any]:
         """Return JSON data: type, session_id, seq, at, cursor and the event's own fields."""
         header = {"type": self.type, "session_id": self.session_id, "seq": self.seq}
@@ -73,17 +79,12 @@ class UnknownEvent(Event):
     data: Mapping[str, Any] = EMPTY
 
 
+@attrs.frozen(eq=False, repr=False)
+class Notice(Event):
+    """News about a log itself. Only a subscriber that names its class gets one."""
+
+
 _HEADER = {"type", "cursor", *attrs.fields_dict(Event)}
-
-
-def parse_cursor(cursor: str) -> tuple[str, int]:
-    """Split a cursor into its log id and seq."""
-    log_id, dot, seq = cursor.rpartition(".")
-    if not (dot and seq.isascii() and seq.isdigit() and len(seq) < 19 and len(log_id) <= 64):
-        raise InvalidValueError(f"{cursor!r:.80} is not a cursor")
-    if log_id and not (log_id.isascii() and log_id.isalnum()):
-        raise InvalidValueError(f"{cursor!r:.80} is not a cursor")
-    return log_id, int(seq)
 
 
 def known(name: str) -> str:
@@ -148,6 +149,8 @@ def _has_type(data: object, annotation: Any) -> bool:
         return any(_has_type(data, option) for option in arguments)
     if origin is Mapping:
         return isinstance(untag(data), dict)
+    if annotation is bytes:
+        return isinstance(untag(data), bytes)
     if annotation in (int, float):
         return type(data) in (int, annotation) and 0 <= data < 2**53  # type: ignore[operator]
     return annotation is Any or type(data) is annotation

@@ -28,6 +28,14 @@ def dump_tagged(data: object) -> bytes:
     return orjson.dumps(data, option=orjson.OPT_UTC_Z)
 
 
+def text_size(text: str) -> int:
+    """Return the most bytes that a text takes inside a JSON string."""
+    try:
+        return len(orjson.dumps(text)) - 2
+    except orjson.JSONEncodeError:  # It has a lone surrogate.
+        return 6 * len(text)
+
+
 def dump_json(data: object) -> str:
     """Write JSON data as compact text. Integers stay exact, and what is not JSON is refused."""
     try:

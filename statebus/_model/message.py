@@ -9,15 +9,18 @@ import attrs
 
 from statebus._model.blocks import (
     Block,
+    FileBlock,
     TextBlock,
     ToolResultBlock,
     ToolUseBlock,
     as_blocks,
+    files_among,
     plain_text,
     text_of,
     with_key,
 )
-from statebus._model.data import Data, checked, unfrozen, value_class
+from statebus._model.building import unfrozen
+from statebus._model.data import Data, checked, value_class
 from statebus._model.results import result_content
 from statebus._model.usage import Usage
 from statebus._model.values import (
@@ -38,6 +41,8 @@ Content = str | Block | Sequence[Block | str]
 ROLES = ("user", "assistant", "system")
 _KINDS = ("user", "model", "tool", "summary", "system")
 _set = object.__setattr__
+#: The ``extra`` of an erased message.
+ERASED = {"statebus": {"erased": True}}
 
 
 @value_class
@@ -51,7 +56,7 @@ class Source(Data):
 
 
 USUAL_SOURCE = {"user": Source("user"), "assistant": Source("model"), "system": Source("system")}
-_USUAL: dict[str, tuple[Any, Source]] = {
+USUAL: dict[str, tuple[Any, Source]] = {
     role: (role, source) for role, source in USUAL_SOURCE.items()
 }
 
@@ -101,10 +106,10 @@ class Message(Data):
         interrupted: bool = False,
         extra: Mapping[str, Any] | None = None,
     ) -> None:
-        if type(role) is not str or role not in _USUAL:
+        if type(role) is not str or role not in USUAL:
             role = check_choice(role, "role", ROLES)
         id = new_id() if id is None else check_name(id, "id")
-        role, usual = _USUAL[role]
+        role, usual = USUAL[role]
         blocks: tuple[Block, ...]
         if type(content) is str:
             blocks = (plain_text(clean_text(content, "content")),)
@@ -174,6 +179,16 @@ class Message(Data):
     def tool_results(self) -> list[ToolResultBlock]:
         return [block for block in self.content if type(block) is ToolResultBlock]
 
+    @property
+    def attachments(self) -> list[FileBlock]:
+        """The files that it refers to, in its tool results too."""
+        return files_among(self.content)
+
+    @property
+    def erased(self) -> bool:
+        """Whether ``session.erase`` has emptied it. Its calls and results keep only their ids."""
+        return self.extra is not EMPTY and self.extra == ERASED
+
     def __repr__(self) -> str:
         kinds = ", ".join(block.type for block in self.content)
         return f"<Message {self.id} {self.role} [{kinds}] {self.text[:60]!r}>"
@@ -182,27 +197,13 @@ class Message(Data):
 _UnfrozenMessage = unfrozen(Message)
 
 
-def plain_message(id: str, role: str, timestamp: datetime, text: str) -> Message:
-    """Build a text message from parts that were checked before they were stored."""
-    message = object.__new__(_UnfrozenMessage)
-    message.role, message.source = _USUAL[role]
-    message.content = (plain_text(text),)
-    message.id = id
-    message.timestamp = timestamp
-    message.metadata = message.extra = EMPTY
-    message.usage = message.stop_reason = None
-    message.interrupted = False
-    message.__class__ = Message
-    return message  # type: ignore[no-any-return]
-
-
-def in_utc(timestamp: object) -> datetime:
+def in_utc(timestamp: object, path: str = "timestamp") -> datetime:
     if not isinstance(timestamp, datetime) or timestamp.utcoffset() is None:
-        raise InvalidValueError("timestamp: expected a datetime with a zone", "timestamp")
+        raise InvalidValueError(f"{path}: expected a datetime with a zone", path)
     try:
         moment = timestamp.astimezone(UTC)
     except OverflowError:
-        raise InvalidValueError("timestamp: out of range in UTC", "timestamp") from None
+        raise InvalidValueError(f"{path}: out of range in UTC", path) from None
     return moment if type(moment) is datetime else datetime.combine(moment, moment.timetz())
 
 

@@ -1,27 +1,34 @@
 """Events as the bytes that a store keeps. docs/format.md describes the layout."""
 
+import functools
+import operator
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any
 
-from statebus._model.data import BAD_SHAPE, unfrozen
-from statebus._model.event import CLASSES, Event, known, own_fields, payload, plugin_event
+from statebus._model.data import BAD_SHAPE, dumps_of
+from statebus._model.event import CLASSES, Event, own_fields, payload, plugin_event
 from statebus._model.json import dump_tagged, load_tagged
-from statebus._model.message import USUAL_SOURCE, Message, plain_message
+from statebus._model.loading import event_loader
+from statebus._model.message import USUAL_SOURCE, Message
 from statebus._model.tags import untag
 from statebus._model.values import EMPTY
 from statebus.errors import CorruptLogError, InvalidValueError, NewerFormatError
-from statebus.events import MessageAdded
+from statebus.events import MessageAdded, RecordStored
 
 MAX_RECORD = 128 * 2**20
+#: The first byte of a body that has raw bytes after its JSON.
+_RAW = ord("#")
 _parse_time = datetime.fromisoformat
-_UnfrozenMessageAdded = unfrozen(MessageAdded)
 
 
 def seal(data: object, seq: int) -> bytes:
     """Write JSON behind a checksum that also covers its place in the log."""
-    body = dump_tagged(data)
+    return _sealed(dump_tagged(data), seq)
+
+
+def _sealed(body: bytes, seq: int) -> bytes:
     return b"%08x%b" % (zlib.crc32(body, seq & 0xFFFFFFFF), body)
 
 
@@ -29,42 +36,73 @@ def unseal(record: bytes, seq: int) -> Any:
     body = record[8:]
     if record[:8] != b"%08x" % zlib.crc32(body, seq & 0xFFFFFFFF):
         raise ValueError("its checksum does not match")
-    return load_tagged(body)
+    if body[0] != _RAW:
+        return load_tagged(body)
+    end = body.index(b"\n")
+    return [*load_tagged(body[1:end]), body[end + 1 :]]
 
 
 def encode(event: Event) -> bytes:
     if type(event) is MessageAdded and _is_plain(event.message):
         message = event.message
         short = [message.id, message.role, message.timestamp, message.text]
-        fields: list[Any] = [short, event.tokens]
+        data: list[Any] = [event.type, event.at, short, event.tokens]
+    elif type(event) is RecordStored:
+        header = dump_tagged([event.type, event.at, event.key, event.about])
+        assert event.value is not None
+        return _sealed(b"%c%b\n%b" % (_RAW, header, event.value), event.seq)
     elif "." in event.type:
-        fields = [payload(event)]
+        data = [event.type, event.at, payload(event)]
     else:
-        fields = list(payload(event).values())
-        defaults = own_fields(type(event))
-        while fields and getattr(event, (last := defaults[len(fields) - 1]).name) is last.default:
-            fields.pop()
-    record = seal([event.type, event.at, *fields], event.seq)
+        data = _lister(event.type)(event)
+    record = _sealed(dump_tagged(data), event.seq)
     if len(record) > MAX_RECORD:
         raise InvalidValueError(f"{event.type}: over the limit of {MAX_RECORD // 2**20} MiB")
     return record
 
 
+@functools.cache
+def _lister(name: str) -> Callable[[Event], list[Any]]:
+    """Return a function that lists an event's type, time and fields, less defaults at the end."""
+    fields, dumps = own_fields(CLASSES[name]), dumps_of(CLASSES[name])
+    values_of = operator.attrgetter("type", "at", *[field.name for field in fields])
+    defaults = [None, None, *[field.default for field in fields]]
+    dumped = [(n, dumps[field.name]) for n, field in enumerate(fields, 2) if field.name in dumps]
+
+    def listed(event: Event) -> list[Any]:
+        data = list(values_of(event))
+        while data[-1] is defaults[len(data) - 1]:
+            data.pop()
+        for place, dump in dumped:
+            if place < len(data):
+                data[place] = dump(data[place])
+        return data
+
+    return listed
+
+
 def decode(records: Iterable[tuple[int, bytes]], session_id: str, log_id: str) -> list[Event]:
-    """Read ``(seq, record)`` pairs. Plain messages are most of a log, so they have a short cut."""
+    """Read ``(seq, record)`` pairs."""
     events: list[Event] = []
     seq = 0
     try:
         for seq, record in records:
-            data = unseal(record, seq)
-            at = _parse_time(data[1])
-            if data[0] == "message_added" and len(data) == 4 and type(data[2]) is list:
-                id, role, timestamp, text = data[2]
-                message = plain_message(id, role, _parse_time(timestamp), text)
-                events.append(message_added(message, data[3], (), session_id, seq, at, log_id))
-            else:
+            name, time, *fields = unseal(record, seq)
+            at = _parse_time(time)
+            if "." in name:
                 header = {"session_id": session_id, "seq": seq, "at": at, "log_id": log_id}
-                events.append(_event(data[0], data[2:], header))
+                events.append(plugin_event(name, untag(fields[0]), header))
+                continue
+            try:
+                if record[8] == _RAW:
+                    fields.insert(1, fields.pop())  # The value is stored last.
+                events.append(event_loader(name)(session_id, seq, at, log_id, *fields))
+            except TypeError:
+                if len(fields) <= len(own_fields(CLASSES[name])):
+                    raise
+                raise NewerFormatError(
+                    f"this {name} has unknown fields; upgrade statebus"
+                ) from None
     except NewerFormatError as error:
         raise NewerFormatError(f"session {session_id!r}, record {seq}: {error}") from None
     except BAD_SHAPE as error:
@@ -72,36 +110,21 @@ def decode(records: Iterable[tuple[int, bytes]], session_id: str, log_id: str) -
     return events
 
 
-def _event(name: str, fields: list[Any], header: dict[str, Any]) -> Event:
-    if "." in name:
-        return plugin_event(name, untag(fields[0]), header)
-    cls = CLASSES[known(name)]
-    if len(fields) > len(own_fields(cls)):
-        raise NewerFormatError(f"this {name} has unknown fields; upgrade statebus")
-    values = [field.load(data) for field, data in zip(own_fields(cls), fields, strict=False)]
-    return cls(*values, **header)
+def opening_of(kind: type[Event]) -> bytes:
+    """Return the bytes that follow the checksum in each record of this type."""
+    return dump_tagged([kind.type])[:-1] + b","
 
 
-def message_added(
-    message: Message,
-    tokens: int,
-    answers: tuple[str, ...],
-    session_id: str,
-    seq: int,
-    at: datetime,
-    log_id: str,
-) -> MessageAdded:
-    """`MessageAdded(...)`, quickly."""
-    event = object.__new__(_UnfrozenMessageAdded)
-    event.message = message
-    event.tokens = tokens
-    event.answers = answers
-    event.session_id = session_id
-    event.seq = seq
-    event.at = at
-    event.log_id = log_id
-    event.__class__ = MessageAdded
-    return event  # type: ignore[no-any-return]
+def without(
+    records: Iterable[tuple[int, bytes]], openings: tuple[bytes, ...]
+) -> list[tuple[int, bytes]]:
+    """Leave out the sound records that have one of these openings, without parsing any."""
+    return [
+        (seq, record)
+        for seq, record in records
+        if not (body := record[8:]).startswith(openings)
+        or record[:8] != b"%08x" % zlib.crc32(body, seq & 0xFFFFFFFF)
+    ]
 
 
 def damaged(session_id: str, seq: int, problem: str) -> CorruptLogError:

@@ -22,7 +22,7 @@ def tag(value: Any) -> Any:
     if kind is int:
         return value if abs(value) <= _EXACT_IN_JSON else {"$int": str(value)}
     if isinstance(value, dict):
-        prefix = "$" if _tag_key(value) else ""
+        prefix = "$" if len(value) == 1 and _tag_key(value) else ""
         return {prefix + key: tag(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [tag(item) for item in value]
@@ -37,8 +37,10 @@ def tag(value: Any) -> Any:
 
 def untag(data: Any) -> Any:
     """Undo `tag`, giving a frozen value."""
+    if type(data) is str or type(data) is int:
+        return data
     if isinstance(data, dict):
-        key = _tag_key(data)
+        key = _tag_key(data) if len(data) == 1 else None
         if key is None:
             return FrozenDict({key: untag(item) for key, item in data.items()})
         if key in _READERS:

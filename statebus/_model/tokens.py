@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from statebus._media import OWN, called, essence, kind_of
 from statebus._model.blocks import (
     Block,
+    FileBlock,
     ImageBlock,
     TextBlock,
     ThinkingBlock,
@@ -22,8 +24,14 @@ CountText = Callable[[str], int]
 _PER_MESSAGE = 3
 _PER_CALL = 6
 _PER_IMAGE = 1200
+#: Covers the words around a file's name, or the mark that stands for it.
+_PER_FILE = 40
+#: Tokens for each byte. Text is rated for logs and data, which are twice as dense as prose.
+_PER_BYTE = {"text": 0.5, "pdf": 1 / 200, "audio": 1 / 400, "video": 1 / 400}
+_PER_BYTE_OF_TABLE = 0.7
+_TABLES = ("text/csv", "text/tab-separated-values")
 #: Base64 inside an unknown block is a file or a cipher, whose length says little of its cost.
-_INLINE_FILE = re.compile(r"(?<![\w+/])[A-Za-z0-9+/]{4000,}=*")
+_INLINE_FILE = re.compile(r"(?<![\w+/-])[A-Za-z0-9+/_-]{4000,}=*")
 _WORDS = bytes([32, *range(65, 91), *range(97, 123)])
 _ASCII = bytes(range(128))
 
@@ -46,6 +54,30 @@ def estimate_tokens(message: Message) -> int:
     if len(content) == 1 and type(content[0]) is TextBlock:
         return _PER_MESSAGE + estimate_text(content[0].text)
     return _count_message(message, estimate_text)
+
+
+def estimate_file(file: FileBlock) -> int:
+    """Estimate an attachment from its type and its size, or as much as a window keeps of it."""
+    note = file.extra.get(OWN)
+    keep = note.get("keep") if isinstance(note, dict) else None
+    size = min(keep, file.size) if isinstance(keep, int) else file.size
+    least = _PER_IMAGE if kind_of(file.media_type) in ("image", "pdf") else 0
+    return _label(file) + least + int(size * _rate(file))
+
+
+def bytes_within(file: FileBlock, tokens: int) -> int:
+    """Return how much of a text file can be sent for some tokens."""
+    return int((tokens - _label(file)) / _rate(file))
+
+
+def _label(file: FileBlock) -> int:
+    return _PER_FILE + estimate_text(called(file.name))
+
+
+def _rate(file: FileBlock) -> float:
+    if essence(file.media_type) in _TABLES:
+        return _PER_BYTE_OF_TABLE
+    return _PER_BYTE.get(kind_of(file.media_type), 0)
 
 
 def count_with(tokenizer: Any) -> CountTokens:
@@ -84,6 +116,8 @@ def _count_block(block: Block, count: CountText) -> int:
         return count(block.thinking)
     if isinstance(block, ImageBlock):
         return _PER_IMAGE
+    if isinstance(block, FileBlock):
+        return estimate_file(block)
     if isinstance(block, ToolUseBlock):
         return _PER_CALL + count(block.name) + count(block.arguments or dump_json(block.input))
     if isinstance(block, ToolResultBlock):

@@ -81,6 +81,8 @@ class Edits(NamedTuple):
     ``revision`` is the seq of the latest such change. Entries from seq ``touched[0]`` to
     ``touched[1]`` may have been written after a past that has changed since. ``cleared`` is the
     seq at which the file cache was last cleared, and the paths that were spared.
+    ``compactions`` has the ids of the messages that were added with a provider's own summary.
+    ``erased`` is the seq of the latest erasure.
     """
 
     revision: int = 0
@@ -88,6 +90,8 @@ class Edits(NamedTuple):
     summaries: tuple[Summary, ...] = ()
     touched: tuple[int, int] | None = None
     cleared: tuple[int, tuple[str, ...]] = (0, ())
+    compactions: tuple[str, ...] = ()
+    erased: int = 0
 
 
 class Spend(NamedTuple):
@@ -146,7 +150,62 @@ class Tools(NamedTuple):
     open: Table[tuple[str, tuple[int, int]]] = NO_ROWS
 
 
-@attrs.define(weakref_slot=False)
+class Branch(NamedTuple):
+    """Entries that were cut off from behind the one at seq ``after``, or from the start if 0."""
+
+    after: int
+    entries: tuple[Entry, ...]
+    calls: tuple[tuple[str, ToolCall], ...]
+    summaries: tuple[Summary, ...]
+    pins: frozenset[str]
+
+
+class Activity(NamedTuple):
+    """Tables by call key. ``progress`` and the keys that are ``retry_safe`` last for one turn."""
+
+    retry_safe: frozenset[str] = frozenset()
+    progress: Table[tuple[str, str]] = NO_ROWS
+    children: Table[tuple[str, str]] = NO_ROWS
+
+
+class Queued(NamedTuple):
+    message: Message
+    mode: str
+
+
+class Run(NamedTuple):
+    """``failures`` counts the turns that have failed since any progress, ``crashes`` among them.
+
+    ``errors`` counts all the turns that have raised. ``first_turn`` is its place in `Turns.used`.
+    ``has_approval`` says that a call was allowed since a worker last began a turn.
+    """
+
+    message_id: str
+    first_turn: int
+    failures: int = 0
+    crashes: int = 0
+    errors: int = 0
+    has_approval: bool = False
+
+
+class Inbox(NamedTuple):
+    """The messages that wait, the ids of all that were ever sent, and the unfinished run."""
+
+    queued: tuple[Queued, ...] = ()
+    sent: Table[tuple[str, None]] = NO_ROWS
+    run: Run | None = None
+
+    def get(self, message_id: str) -> Message | None:
+        return next((item.message for item in self.queued if item.message.id == message_id), None)
+
+    def without(self, message_id: str) -> "Inbox":
+        return self._replace(queued=tuple(q for q in self.queued if q.message.id != message_id))
+
+
+NO_INBOX = Inbox()
+
+
+@attrs.define(weakref_slot=False, getstate_setstate=False)
 class Root:
     session_id: str
     log_id: str = attrs.field(default="", eq=False)
@@ -163,6 +222,18 @@ class Root:
     variables: Table[tuple[str, Any]] = NO_ROWS
     turn_variables: frozenset[str] = frozenset()
     tool_context: ToolContext = ToolContext()
+    inbox: Inbox = NO_INBOX
+    activity: Activity = Activity()
+    #: The seq at which each record was last written.
+    records: Table[tuple[str, int]] = NO_ROWS
+    #: By their ``after``, as text. Release 1.0 kept none, so they take no part in equality.
+    branches: Table[tuple[str, tuple[Branch, ...]]] = attrs.field(default=NO_ROWS, eq=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Root.__init__(self, **state)  # What an earlier release pickled lacks the newer buckets.
 
     def copy(self) -> "Root":
         new = object.__new__(Root)
@@ -181,4 +252,8 @@ class Root:
         new.variables = self.variables
         new.turn_variables = self.turn_variables
         new.tool_context = self.tool_context
+        new.inbox = self.inbox
+        new.activity = self.activity
+        new.records = self.records
+        new.branches = self.branches
         return new

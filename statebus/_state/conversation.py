@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 from statebus._model.blocks import TextBlock, ToolResultBlock
+from statebus._model.building import builder
 from statebus._model.message import Message
-from statebus._model.records import message_added
+from statebus._model.tokens import estimate_tokens
 from statebus._model.usage import Usage
 from statebus._model.values import wrong_type
 from statebus._state import tools
-from statebus._state.base import Reader, Writer, applies
-from statebus._state.buckets import Conversation, Entry, Root, Spend
-from statebus._state.table import Table
+from statebus._state.base import Reader, Writer
+from statebus._state.buckets import NO_INBOX, Conversation, Entry, Root, Spend
+from statebus._state.hosted import is_compaction
 from statebus._state.views import Transcript
 from statebus.errors import DuplicateMessageError, NotFoundError
 from statebus.events import MessageAdded, ToolExecuted, UsageReported
@@ -28,25 +28,26 @@ def opens_turn(message: Message) -> bool:
         for block in message.content:
             if type(block) is not ToolResultBlock:
                 return True
+        return message.erased and not message.content
     return False
 
 
-def counted(
-    conversation: Conversation, entries: Table[Entry], entry: Entry, sign: int
-) -> Conversation:
-    """Return the conversation with new entries, and with ``entry`` counted in or out."""
+def count(conversation: Conversation, entry: Entry, sign: int, is_plain: bool = False) -> bool:
+    """Count an entry in or out of a fresh conversation. Returns whether it opens a turn.
+
+    ``is_plain`` says that its message is known to be one text block, which saves a look.
+    """
     message, tokens = entry.message, sign * entry.tokens
-    new = conversation.holding(entries)
     if message.role == "user":
-        new.user_tokens += tokens
-        if opens_turn(message):
-            new.turns += sign
-            new.opener = entries.rows.size - 1
+        conversation.user_tokens += tokens
+        if is_plain or opens_turn(message):
+            conversation.turns += sign
+            return True
     elif message.role == "assistant":
-        new.assistant_tokens += tokens
+        conversation.assistant_tokens += tokens
     else:
-        new.system_tokens += tokens
-    return new
+        conversation.system_tokens += tokens
+    return False
 
 
 def place_of(root: Root, message_id: str) -> int:
@@ -62,58 +63,72 @@ def entry_of(root: Root, message_id: str) -> Entry:
     return root.conversation.entries.rows.at(place_of(root, message_id))
 
 
-@applies(MessageAdded)
-def _added(root: Root, event: MessageAdded) -> None:
+def apply_added(root: Root, event: MessageAdded) -> None:
     message, seq = event.message, event.seq
     began = seq
     if root.draft is not None and root.draft.id == message.id:
         began, root.draft = root.draft.seq, None
+    if root.inbox is not NO_INBOX and root.inbox.get(message.id):
+        root.inbox = root.inbox.without(message.id)
+    old = root.conversation
     entry = _make(Entry, (message.id, message, event.tokens, seq, began, event.answers))
-    root.conversation = counted(root.conversation, root.conversation.entries.add(entry), entry, 1)
-    if len(message.content) != 1 or type(message.content[0]) is not TextBlock:
+    new = root.conversation = old.holding(old.entries.add(entry))
+    is_plain = len(message.content) == 1 and type(message.content[0]) is TextBlock
+    if count(new, entry, 1, is_plain):
+        new.opener = old.entries.rows.size
+    if not is_plain:
         tools.entered(root, entry)
+        if any(map(is_compaction, message.content)):
+            root.edits = root.edits._replace(compactions=(*root.edits.compactions, message.id))
     if message.usage is not None:
         _spend(root, message.usage)
 
 
-def is_plain_addition(event: Any) -> bool:
-    return type(event) is MessageAdded and event.message.usage is None and _only_text(event.message)
+def check_added(root: Root, event: MessageAdded) -> None:
+    if root.conversation.entries.get(event.message.id):
+        raise ValueError(f"message {event.message.id!r} is there already")
+    results = event.message.tool_results
+    if len({*event.answers}) != len(results) or not all(map(root.tools.open.get, event.answers)):
+        raise ValueError("its results do not answer open calls")
 
 
-def add_plain_run(root: Root, events: Sequence[Any]) -> None:
-    """Fold plain additions, made while no reply streams, as `_added` would but all at once."""
-    old = root.conversation
-    entries, turns, opener, tokens = old.entries, old.turns, old.opener, old.tokens_by_role()
-    rows: list[Entry] = []
-    for place, event in enumerate(events, len(entries)):
-        message = event.message
-        rows.append(_make(Entry, (message.id, message, event.tokens, event.seq, event.seq, ())))
-        tokens[message.role] += event.tokens
-        if message.role == "user":
-            turns, opener = turns + 1, place
-    root.conversation = Conversation(entries.extend(rows), turns, opener, *tokens.values())
-    root.seq = events[-1].seq
-
-
-@applies(UsageReported)
-def _reported(root: Root, event: UsageReported) -> None:
+def apply_usage(root: Root, event: UsageReported) -> None:
     _spend(root, event.usage)
 
 
 def _spend(root: Root, usage: Usage) -> None:
-    root.spend = Spend(root.spend.total + usage, usage.input_tokens or root.spend.context_size)
+    total, context_size = root.spend
+    root.spend = _make(Spend, (total + usage, usage.input_tokens or context_size))
 
 
-def _only_text(message: Message) -> bool:
-    return len(message.content) == 1 and type(message.content[0]) is TextBlock
+def guard_unless_stored(state: Writer, message: Message) -> Message:
+    """Guard a caller's message, unless `add_message` will reject it or find it there already."""
+    if type(message) is not Message:
+        return message
+    known = known_message(state._root, message.id)
+    return message if known and is_repeat(known, message) else state._guarded(message)
 
 
-def add_message(state: Writer, message: Message) -> None:
+def known_message(root: Root, message_id: str) -> Message | None:
+    """Find a message in the transcript or in the inbox."""
+    entry = root.conversation.entries.get(message_id)
+    return entry.message if entry else root.inbox.get(message_id)
+
+
+def is_repeat(known: Message, message: Message) -> bool:
+    return (known.role, known.content) == (message.role, message.content)
+
+
+def add_message(state: Writer, message: Message, must_keep: bool = False) -> None:
+    """Append a message that the guards have seen.
+
+    With ``must_keep``, a token counter that fails does not refuse it.
+    """
     if type(message) is not Message:
         raise wrong_type("message", "a Message, such as Message.user(text)", message)
     root = state._root
     if known := root.conversation.entries.get(message.id):
-        if (known.message.role, known.message.content) == (message.role, message.content):
+        if is_repeat(known.message, message):
             return
         raise DuplicateMessageError(
             f"session {root.session_id!r} has message {message.id!r} with other content; "
@@ -121,11 +136,21 @@ def add_message(state: Writer, message: Message) -> None:
         )
     if root.draft is not None and root.draft.id == message.id:
         raise DuplicateMessageError(f"{message.id!r} is the id of the reply that is streaming")
-    # Only a user message can hold results, and a plain one need not be searched for them.
-    results = message.tool_results if message.role == "user" and not _only_text(message) else None
+    if root.inbox is not NO_INBOX and not is_repeat(root.inbox.get(message.id) or message, message):
+        raise DuplicateMessageError(f"{message.id!r} is the id of another message in the inbox")
+    content = message.content
+    is_plain = len(content) == 1 and type(content[0]) is TextBlock
+    results = None if is_plain else message.tool_results
     keys = tools.match(root, results) if results else ()
-    tokens, now, seq = state._tokens(message), _now(UTC), root.seq + 1
-    state._log(message_added(message, tokens, keys, root.session_id, seq, now, root.log_id))
+    if state._policy.count is estimate_tokens:
+        tokens = estimate_tokens(message)
+    else:
+        tokens = state._tokens(message) if must_keep else state._checked_tokens(message)
+    now, seq = _now(UTC), root.seq + 1
+    state._log(builder(MessageAdded)(root.session_id, seq, now, root.log_id, message, tokens, keys))
+    if is_plain:
+        return
+    state._note_files(state._events[-1])
     if not results:
         return
     for key, result in zip(keys, results, strict=True):

@@ -5,17 +5,21 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, overload
 
-from statebus._model.blocks import ToolResultBlock
-from statebus._model.data import BAD_SHAPE
 from statebus._model.message import Message
 from statebus._model.tokens import CountTokens, estimate_tokens
-from statebus._model.values import check_function, check_name, wrong_type
-from statebus._state.base import fold
+from statebus._model.values import check_function, check_name
+from statebus._state.activity import ActivityReader
+from statebus._state.branches import BranchReader, BranchWriter
 from statebus._state.buckets import Root
-from statebus._state.conversation import UsageWriter, add_message, entry_of
-from statebus._state.editing import EditReader, EditWriter, links
+from statebus._state.calls import CallWriter
+from statebus._state.conversation import UsageWriter, add_message, guard_unless_stored
+from statebus._state.editing import EditReader, EditWriter
+from statebus._state.inbox import InboxReader, InboxWriter
+from statebus._state.kept import RecordReader, RecordWriter
 from statebus._state.permissions import PermissionReader, PermissionWriter
+from statebus._state.policy import Policy
 from statebus._state.reply import ReplyReader
+from statebus._state.rules import fold_next, reducer_for
 from statebus._state.subscribers import (
     Cascade,
     OnError,
@@ -25,19 +29,29 @@ from statebus._state.subscribers import (
     is_async,
 )
 from statebus._state.tasks import TaskReader, TaskWriter
-from statebus._state.tools import AWAITING, ToolReader
+from statebus._state.tools import ToolReader
 from statebus._state.turns import TurnReader, add_in_turn
 from statebus._state.variables import VariableReader, VariableWriter
-from statebus.errors import InvalidValueError, MisuseError, StateBusError
-from statebus.events import Event, MessageAdded, MessageReplaced, ReplyDelta, ToolStatusChanged
+from statebus.errors import MisuseError
+from statebus.events import Event
 
 E = TypeVar("E", bound=Event)
 
 
 class State(
-    EditReader, PermissionReader, ReplyReader, TaskReader, ToolReader, TurnReader, VariableReader
+    ActivityReader,
+    BranchReader,
+    EditReader,
+    InboxReader,
+    PermissionReader,
+    RecordReader,
+    ReplyReader,
+    TaskReader,
+    ToolReader,
+    TurnReader,
+    VariableReader,
 ):
-    """What can be read from either mode. States are equal when all that they hold is."""
+    """What can be read from either mode. States are equal when all but their branches is."""
 
     __slots__ = ()
 
@@ -56,7 +70,18 @@ class State(
         return f"<{type(self).__name__} {self.session_id!r} at seq {self.seq}: {counts}>"
 
 
-class AppState(State, UsageWriter, EditWriter, PermissionWriter, TaskWriter, VariableWriter):
+class AppState(
+    State,
+    UsageWriter,
+    BranchWriter,
+    CallWriter,
+    EditWriter,
+    InboxWriter,
+    PermissionWriter,
+    RecordWriter,
+    TaskWriter,
+    VariableWriter,
+):
     """A session's state, which changes in place and then tells its subscribers.
 
     It needs no event loop and no store. Write to it from one thread, and hand snapshots to others.
@@ -72,7 +97,7 @@ class AppState(State, UsageWriter, EditWriter, PermissionWriter, TaskWriter, Var
         on_error: OnError | None = None,
     ) -> None:
         self._root = Root(check_name(session_id, "session_id"))
-        self._count = count_tokens
+        self._policy = Policy(count_tokens)
         self._events: list[Event] = []
         self._stage = "bare"
         self._subscribers: Subscribers | None = Subscribers(on_error)
@@ -101,6 +126,8 @@ class AppState(State, UsageWriter, EditWriter, PermissionWriter, TaskWriter, Var
 
     def add_message(self, message: Message) -> None:
         """Append a message. Adding the same one again does nothing, so a retry is safe."""
+        if self._policy.guards:
+            message = guard_unless_stored(self, message)
         if self._stage == "turn":
             add_in_turn(self, message)
         else:
@@ -116,7 +143,9 @@ class AppState(State, UsageWriter, EditWriter, PermissionWriter, TaskWriter, Var
             )
         if self._relay is not None and not self._events and self._subscribers is not None:
             self._relay.cascade.count(self._relay.depth, self._subscribers.running)
-        fold(self._root, event)
+        if (reducer := reducer_for(type(event))) is not None:
+            reducer(self._root, event)
+        self._root.seq = event.seq
         self._events.append(event)
 
     def _settle(self) -> None:
@@ -138,6 +167,8 @@ class AppState(State, UsageWriter, EditWriter, PermissionWriter, TaskWriter, Var
 
 
 class _Relay:
+    """The events that subscribers have yet to hear, each with its depth in the cascade."""
+
     __slots__ = ("cascade", "depth", "queue")
 
     def __init__(self, events: list[Event]) -> None:
@@ -149,7 +180,7 @@ class _Relay:
 class ImmutableState(State):
     """A state that never changes. Each change returns another, which shares structure with it."""
 
-    __slots__ = ()
+    __slots__ = ("_count",)
 
     def __init__(self, session_id: str, *, count_tokens: CountTokens = estimate_tokens) -> None:
         self._root = Root(check_name(session_id, "session_id"))
@@ -159,16 +190,16 @@ class ImmutableState(State):
         return self
 
     def evolve(self, change: Callable[[AppState], object]) -> "ImmutableState":
-        """Return the state that results from calling ``change`` on a mutable draft of this one."""
-        check_function(change, "change", "of a draft")
-        draft = draft_of(self._root, self._count)
+        """Return the state that results from calling ``change`` on a mutable copy of this one."""
+        check_function(change, "change", "of a state")
+        working = working_copy(self._root, Policy(self._count))
         try:
-            result = change(draft)
+            result = change(working)
         finally:
-            draft._stage = "closed"
+            working._stage = "closed"
         if inspect.iscoroutine(result):
             refuse_async_change(result)
-        return frozen(draft._root, self._count)
+        return frozen(working._root, self._count)
 
     def apply(self, event: Event) -> "ImmutableState":
         """Fold in the next event of the log."""
@@ -177,13 +208,13 @@ class ImmutableState(State):
         return frozen(root, self._count)
 
     def add_message(self, message: Message) -> "ImmutableState":
-        return self.evolve(lambda draft: draft.add_message(message))
+        return self.evolve(lambda state: state.add_message(message))
 
     def set_variable(self, key: str, value: object) -> "ImmutableState":
-        return self.evolve(lambda draft: draft.set_variable(key, value))
+        return self.evolve(lambda state: state.set_variable(key, value))
 
     def delete_variable(self, key: str) -> "ImmutableState":
-        return self.evolve(lambda draft: draft.delete_variable(key))
+        return self.evolve(lambda state: state.delete_variable(key))
 
     def reset(self) -> "ImmutableState":
         return self.evolve(AppState.reset)
@@ -200,50 +231,16 @@ def frozen(root: Root, count: CountTokens) -> ImmutableState:
     return state
 
 
-def draft_of(root: Root, count: CountTokens) -> AppState:
+def working_copy(root: Root, policy: Policy) -> AppState:
     """Return a state over a copy of the root, which gathers its events and tells nobody."""
     state = object.__new__(AppState)
     state._root = root.copy()
-    state._count = count
+    state._policy = policy
     state._events = []
-    state._stage = "draft"
+    state._files = ()
+    state._stage = "working"
     state._subscribers = state._relay = None
     return state
-
-
-def fold_next(root: Root, event: Event) -> None:
-    """Fold an event that came from outside, checking that it continues this log."""
-    if not isinstance(event, Event):
-        raise wrong_type("event", "an Event", event)
-    if event.seq != root.seq + 1:
-        raise InvalidValueError(f"the state is at seq {root.seq}, so event {event.seq} is not next")
-    try:
-        _check_fits(root, event)
-        fold(root, event)
-    except (StateBusError, *BAD_SHAPE) as error:
-        raise InvalidValueError(f"event {event.seq} does not fit the state: {error}") from None
-    root.log_id = event.log_id
-
-
-def _check_fits(root: Root, event: Event) -> None:
-    """Check what reducers take on trust, because the command that made the event checked it."""
-    if isinstance(event, MessageAdded):
-        if root.conversation.entries.get(event.message.id):
-            raise ValueError(f"message {event.message.id!r} is there already")
-        results = event.message.tool_results
-        if len({*event.answers}) != len(results) or not all(
-            map(root.tools.open.get, event.answers)
-        ):
-            raise ValueError("its results do not answer open calls")
-    elif isinstance(event, MessageReplaced):
-        old = entry_of(root, event.message.id).message
-        keys = [[call.key for call in message.tool_calls] for message in (old, event.message)]
-        if links(old) != links(event.message) or keys[0] != keys[1]:
-            raise ValueError("it changes the message's role, calls or results")
-    elif isinstance(event, ReplyDelta) and isinstance(event.block, ToolResultBlock):
-        raise ValueError("a reply cannot hold a tool result")
-    elif isinstance(event, ToolStatusChanged) and event.status not in (*AWAITING, "allowed"):
-        raise ValueError(f"{event.status!r:.80} is not a status")
 
 
 def refuse_async_change(coroutine: Any) -> NoReturn:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from statebus import signals
+from statebus._model.event import Notice
 from statebus._model.values import wrong_type
 from statebus.errors import FeedbackLoopError, InvalidValueError, MisuseError
 from statebus.events import Event
@@ -38,6 +39,22 @@ def is_async(handler: object) -> bool:
     )
 
 
+def is_interrupt(error: BaseException) -> bool:
+    """Whether the program is being told to stop, rather than the code that was running failing.
+
+    A signal handler that calls ``sys.exit()`` raises in whatever code it interrupts.
+    """
+    if not isinstance(error, SystemExit):
+        return isinstance(error, KeyboardInterrupt)
+    import signal
+    import traceback
+
+    handlers = {
+        getattr(signal.getsignal(each), "__code__", None) for each in signal.valid_signals()
+    }
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def event_types(types: Iterable[object]) -> tuple[type[Event], ...]:
     checked = []
     for kind in types:
@@ -45,6 +62,11 @@ def event_types(types: Iterable[object]) -> tuple[type[Event], ...]:
             raise InvalidValueError(f"expected a class from statebus.events, got {kind!r:.80}")
         checked.append(kind)
     return tuple(checked) or (Event,)
+
+
+def wants(types: tuple[type[Event], ...], event: Event) -> bool:
+    """Whether a subscriber to these classes hears the event. A notice must be named."""
+    return type(event) in types if isinstance(event, Notice) else isinstance(event, types)
 
 
 class Cascade:
@@ -74,30 +96,16 @@ class Cascade:
 class Subscription:
     """Ends with `close`, or with its ``with`` block."""
 
-    __slots__ = ("_handler", "_on_close", "_order", "_owner", "_session_id", "_types")
+    __slots__ = ("_end",)
 
-    def __init__(
-        self,
-        owner: "Subscribers",
-        handler: Handler,
-        types: tuple[type[Event], ...],
-        session_id: str | None,
-        on_close: Callable[[], None] | None,
-    ) -> None:
-        self._owner: Subscribers | None = owner
-        self._handler = handler
-        self._types = types
-        self._session_id = session_id
-        self._on_close = on_close
-        self._order = next(owner.counter)
+    def __init__(self, end: Callable[[], None]) -> None:
+        self._end: Callable[[], None] | None = end
 
     def close(self) -> None:
         """Stop hearing events. Closing twice is harmless."""
-        owner, self._owner = self._owner, None
-        if owner is not None:
-            owner.remove(self)
-            if self._on_close is not None:
-                self._on_close()
+        end, self._end = self._end, None
+        if end is not None:
+            end()
 
     def __enter__(self) -> Self:
         return self
@@ -115,31 +123,30 @@ class Subscribers:
         self.on_error = on_error
         self.counter = itertools.count()
         self.current: object = None
-        self._by_session: dict[str | None, dict[Subscription, None]] = {}
+        #: What `dispatch` was given, for a handler that starts work of its own to find.
+        self.origin: Any = None
+        #: For each session, or for all, the handlers and their classes by order of subscribing.
+        self._by_session: dict[str | None, dict[int, tuple[Handler, tuple[type[Event], ...]]]] = {}
         self._routes: dict[type[Event], tuple[Handler, ...]] = {}
 
     def add(
-        self,
-        handler: Handler,
-        types: tuple[type[Event], ...],
-        session_id: str | None = None,
-        on_close: Callable[[], None] | None = None,
+        self, handler: Handler, types: tuple[type[Event], ...], session_id: str | None = None
     ) -> Subscription:
         if not callable(handler) or (isinstance(handler, type) and issubclass(handler, Event)):
             raise wrong_type("handler", "a function, before the event classes", handler)
-        subscription = Subscription(self, handler, types, session_id, on_close)
-        self._by_session.setdefault(session_id, {})[subscription] = None
-        self._routes.clear()
-        return subscription
-
-    def remove(self, subscription: Subscription) -> None:
-        group = self._by_session[subscription._session_id]
-        del group[subscription]
-        if not group:
-            del self._by_session[subscription._session_id]
+        order, group = next(self.counter), self._by_session.setdefault(session_id, {})
+        group[order] = handler, types
         self._routes.clear()
 
-    def dispatch(self, event: Event, sender: object | None) -> None:
+        def remove() -> None:
+            del group[order]
+            if not group:
+                del self._by_session[session_id]
+            self._routes.clear()
+
+        return Subscription(remove)
+
+    def dispatch(self, event: Event, sender: object | None, origin: object = None) -> None:
         """Tell everyone of the event. Signals are sent only if there is a ``sender``."""
         handlers = self._routes.get(type(event))
         if event.session_id in self._by_session:
@@ -150,16 +157,18 @@ class Subscribers:
         if signal is not None and signal.receivers and not signal.is_muted and sender is not None:
             receivers = signal.receivers_for(sender)
             handlers += tuple(functools.partial(_receive, fn, sender) for fn in receivers)
+        self.origin = origin
         for handler in handlers:
             self.current = handler
             try:
                 if (result := handler(event)) is not None:
                     _refuse_coroutine(result)
-            except KeyboardInterrupt:
-                raise
             except BaseException as error:
+                if is_interrupt(error):
+                    self.current = self.origin = None
+                    raise
                 self.report(error, event, self.running)
-        self.current = None
+        self.current = self.origin = None
 
     @property
     def running(self) -> object:
@@ -183,9 +192,8 @@ class Subscribers:
         logger.error("%s failed%s", name_of(culprit), where, exc_info=error)
 
     def _route(self, event: Event, groups: Iterable[str | None]) -> tuple[Handler, ...]:
-        found = [sub for group in groups for sub in self._by_session.get(group, ())]
-        found.sort(key=lambda sub: sub._order)
-        return tuple(sub._handler for sub in found if isinstance(event, sub._types))
+        found = sorted(each for group in groups for each in self._by_session.get(group, {}).items())
+        return tuple(handler for _, (handler, types) in found if wants(types, event))
 
 
 def _receive(receiver: Callable[..., object], sender: object, event: Event) -> object:

@@ -5,7 +5,7 @@ from typing import TypedDict, Unpack
 
 from statebus._model.agent import Task
 from statebus._model.values import check_name, wrong_type
-from statebus._state.base import Reader, Writer, applies
+from statebus._state.base import Reader, Writer
 from statebus._state.buckets import Root
 from statebus._state.views import Lookup
 from statebus.errors import InvalidValueError, NotFoundError
@@ -20,8 +20,7 @@ class TaskChanges(TypedDict, total=False):
     description: str
 
 
-@applies(TaskChanged)
-def _changed(root: Root, event: TaskChanged) -> None:
+def apply_changed(root: Root, event: TaskChanged) -> None:
     task = event.task
     root.tasks = root.tasks.delete(task.id) if event.deleted else root.tasks.put((task.id, task))
 

@@ -1,11 +1,12 @@
 """Tool calls: which result answers which call, and the steps that a call may take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from statebus._model.blocks import ToolResultBlock, ToolUseBlock
 from statebus._model.values import wrong_type
-from statebus._state.base import Reader, applies
+from statebus._state.base import Reader
 from statebus._state.buckets import Entry, Root, ToolCall, Tools
+from statebus._state.table import Table
 from statebus._state.views import Lookup
 from statebus.errors import NotFoundError, ToolStateError
 from statebus.events import ToolStarted, ToolStatusChanged
@@ -65,6 +66,12 @@ def open_calls(
     return [record for record in records if record.status in statuses]
 
 
+def awaited(root: Root, among: Iterable[str] | None = None) -> list[str]:
+    """Return the keys of the open calls that wait on a person or an outside executor."""
+    rows = root.tools.open if among is None else filter(None, map(root.tools.open.get, among))
+    return [key for key, _ in rows if find(root, key).status in AWAITING]
+
+
 def match(root: Root, results: Sequence[ToolResultBlock]) -> tuple[str, ...]:
     """Return the key of the call that each result answers, or refuse them all."""
     keys: list[str] = []
@@ -72,10 +79,11 @@ def match(root: Root, results: Sequence[ToolResultBlock]) -> tuple[str, ...]:
         key = result.call_key
         row = root.tools.calls.get(key) if key else None
         if row and row[1].call.id == result.tool_use_id and key not in keys:
-            if not root.tools.open.get(row[0]):
+            if not root.tools.open.get(row[0]) and not says_running(row[1].result):
                 step(row[1], "finish")
         else:
             key = _nearest_open(root, result.tool_use_id, keys)
+            key = key or _still_running(root, result.tool_use_id, keys)
         if key is None:
             raise ToolStateError(
                 f"session {root.session_id!r}: the result for {result.tool_use_id!r:.300} answers "
@@ -95,48 +103,109 @@ def _nearest_open(root: Root, call_id: str, taken: Sequence[str]) -> str | None:
     return min(fitting)[2] if fitting else None
 
 
+def says_running(result: ToolResultBlock | None) -> bool:
+    """Tell whether more results may follow this one, as Anthropic's ``status`` allows."""
+    return result is not None and result.extra.get("status") == "running"
+
+
+def _still_running(root: Root, call_id: str, taken: Sequence[str]) -> str | None:
+    running = [key for key, record in root.tools.calls if says_running(record.result)]
+    return next(
+        (k for k in reversed(running) if k not in taken and find(root, k).call.id == call_id), None
+    )
+
+
 def entered(root: Root, entry: Entry) -> None:
     """Open the calls of a message that was added or replaced, and close those it answers."""
     calls, unfinished = root.tools
-    for index, call in enumerate(entry.message.tool_calls):
+    for index, call in enumerate(() if entry.answers else entry.message.tool_calls):
         if row := calls.get(call.key):
             calls = calls.put((call.key, row[1]._replace(call=call)))
         else:
             calls = calls.add((call.key, ToolCall(call, entry.id)))
             unfinished = unfinished.add((call.key, (entry.seq, index)))
-    for key, result in zip(entry.answers, entry.message.tool_results, strict=True):
+    results = entry.message.tool_results if entry.message.role == "user" else ()
+    for key, result in zip(entry.answers, results, strict=True):
         if row := calls.get(key):
-            done = row[1]._replace(status="finished", result=result, result_message_id=entry.id)
+            # Of several results, the record has the latest, and the id of the first one's message.
+            call, message_id, _, started_at, _, first = row[1]
+            done = ToolCall(call, message_id, "finished", started_at, result, first or entry.id)
             calls, unfinished = calls.put((key, done)), unfinished.delete(key)
     root.tools = Tools(calls, unfinished)
 
 
 def left(root: Root, entry: Entry) -> None:
-    """Forget the calls of a message that is leaving.
-
-    Those that it answered stay finished, so that none runs twice, but may be answered again.
-    """
+    """Forget the calls of a message that is leaving."""
     calls, unfinished = root.tools
     for call in entry.message.tool_calls:
         calls, unfinished = calls.delete(call.key), unfinished.delete(call.key)
-    for key in entry.answers:
+    root.tools = Tools(calls, unfinished)
+    _unanswer(root, entry.id, entry.answers)
+
+
+def rewound(root: Root, leaving: Sequence[Entry]) -> tuple[tuple[str, ToolCall], ...]:
+    """Do as `left` for the last messages, at once, and return the rows of their calls."""
+    calls, unfinished = root.tools
+    made = (entry.message.tool_calls for entry in leaving) if calls else ()
+    rows = []
+    if first := next(filter(None, made), None):  # Their calls are the last in the table.
+        rows, calls = calls.rows_from(calls.place(first[0].key)), calls.before(first[0].key)
+        root.tools = Tools(calls, Table.of(row for row in unfinished if calls.get(row[0])))
+    for entry in reversed(leaving):
+        if entry.answers and any(map(calls.get, entry.answers)):
+            _unanswer(root, entry.id, entry.answers)
+    return tuple(rows)
+
+
+def restored(root: Root, entries: Sequence[Entry], rows: Sequence[tuple[str, ToolCall]]) -> None:
+    """Undo `rewound`. Each call is as far on as it was."""
+    for entry in entries:
+        if entry.answers or rows:
+            entered(root, entry)
+    calls = root.tools.calls
+    for row in rows:
+        calls = calls.put(row)
+    root.tools = Tools(calls, root.tools.open)
+
+
+def _unanswer(root: Root, message_id: str, keys: Sequence[str]) -> None:
+    """The calls that a leaving message answered stay finished, so that none runs twice.
+
+    They may be answered again.
+    """
+    calls, unfinished = root.tools
+    for key in keys:
         row = calls.get(key)
-        if row and row[1].result_message_id == entry.id:
+        if row and row[1].result_message_id == message_id:
             record = row[1]._replace(result_message_id=None)
             caller = root.conversation.entries.get(record.message_id)
             assert caller is not None
             index = [call.key for call in caller.message.tool_calls].index(key)
             calls, unfinished = calls.put((key, record)), unfinished.add((key, (caller.seq, index)))
+        elif row and (first := root.conversation.entries.get(row[1].result_message_id or "")):
+            result = first.message.tool_results[first.answers.index(key)]
+            calls = calls.put((key, row[1]._replace(result=result)))
     root.tools = Tools(calls, unfinished)
 
 
-@applies(ToolStarted)
-@applies(ToolStatusChanged)
-def _moved(root: Root, event: ToolStarted | ToolStatusChanged) -> None:
+def apply_status(root: Root, event: ToolStarted | ToolStatusChanged) -> None:
     status = "running" if isinstance(event, ToolStarted) else event.status
-    started_at = event.at if status in ("running", "submitted") else None
-    record = find(root, event.call.key)._replace(status=status, started_at=started_at)
+    call, message_id, _, started_at, *answer = find(root, event.call.key)
+    started_at = event.at if status in ("running", "submitted") else started_at
+    record = ToolCall._make((call, message_id, status, started_at, *answer))
     root.tools = Tools(root.tools.calls.put((event.call.key, record)), root.tools.open)
+    if isinstance(event, ToolStarted) and event.retry_safe != is_retry_safe(root, event.call):
+        keys = root.activity.retry_safe ^ {event.call.key}
+        root.activity = root.activity._replace(retry_safe=keys)
+
+
+def is_retry_safe(root: Root, call: ToolUseBlock) -> bool:
+    return call.key in root.activity.retry_safe
+
+
+def check_status(root: Root, event: ToolStatusChanged) -> None:
+    if event.status not in (*AWAITING, "allowed"):
+        raise ValueError(f"{event.status!r:.80} is not a status")
 
 
 class ToolReader(Reader):

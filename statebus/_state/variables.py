@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 import attrs
@@ -10,8 +11,9 @@ import attrs
 from statebus._model.agent import ToolContext
 from statebus._model.event import plugin_event, plugin_fields
 from statebus._model.values import check_choice, check_name, freeze, freeze_mapping, wrong_type
-from statebus._state.base import Reader, Writer, applies
+from statebus._state.base import Reader, Writer
 from statebus._state.buckets import Edits, Root
+from statebus._state.turns import end_run
 from statebus._state.typed import Bucket
 from statebus._state.views import Lookup
 from statebus.errors import InvalidValueError, MisuseError
@@ -36,27 +38,23 @@ class ContextChanges(TypedDict, total=False):
     groups: Mapping[str, Mapping[str, Any]]
 
 
-@applies(VariableChanged)
-def _changed(root: Root, event: VariableChanged) -> None:
+def apply_changed(root: Root, event: VariableChanged) -> None:
     key, table = event.key, root.variables
     root.variables = table.delete(key) if event.deleted else table.put((key, event.value))
     if (event.turn_id is not None) != (key in root.turn_variables):
         root.turn_variables ^= {key}
 
 
-@applies(MetadataChanged)
-def _described(root: Root, event: MetadataChanged) -> None:
+def apply_metadata(root: Root, event: MetadataChanged) -> None:
     root.metadata = event.metadata
 
 
-@applies(ToolContextChanged)
-def _context_changed(root: Root, event: ToolContextChanged) -> None:
+def apply_tool_context(root: Root, event: ToolContextChanged) -> None:
     root.tool_context = event.context
 
 
-@applies(StateReset)
-def _reset(root: Root, event: StateReset) -> None:
-    edits = Edits(revision=event.seq, cleared=(event.seq, ()))
+def apply_reset(root: Root, event: StateReset) -> None:
+    edits = Edits(revision=event.seq, cleared=(event.seq, ()), erased=root.edits.erased)
     fresh = Root(root.session_id, root.log_id, root.seq, root.metadata, edits=edits)
     for name in attrs.fields_dict(Root):
         setattr(root, name, getattr(fresh, name))
@@ -154,10 +152,13 @@ class VariableWriter(Writer):
         name = check_name(event.type, "type")
         fields = freeze_mapping(plugin_fields(event), name)
         cls = None if isinstance(event, UnknownEvent) else type(event)
-        self._emit(lambda **header: plugin_event(name, fields, header, cls))
+        root = self._root
+        header = {"session_id": root.session_id, "seq": root.seq + 1, "log_id": root.log_id}
+        self._log(plugin_event(name, fields, header | {"at": datetime.now(UTC)}, cls))
         self._settle()
 
     def reset(self) -> None:
         """Forget everything but ``seq`` and the metadata. A running turn is lost."""
+        end_run(self, "cancelled")
         self._emit(StateReset)
         self._settle()

@@ -48,7 +48,10 @@ class Vector(Generic[T]):
         # Checked after the append, because another thread may have got there first.
         if tail[used] is not item:
             tail = [*tail[:used], item]
-        return Vector(self.size + 1, start, self._shift, self._root, tail)
+        new: Vector[T] = object.__new__(Vector)  # Calling the class takes twice as long.
+        new.size, new._start, new._tail = self.size + 1, start, tail
+        new._shift, new._root = self._shift, self._root
+        return new
 
     def extend(self, items: Sequence[T]) -> "Vector[T]":
         vector, done = self, 0

@@ -6,7 +6,19 @@ A `StateBus` here runs the async one on a thread of its own. Any other thread ma
 from statebus.blocking._bridge import Cancelled
 from statebus.blocking._bus import StateBus
 from statebus.blocking._delivery import Subscription
+from statebus.blocking._runs import RunningTool, Worker, current_tool
 from statebus.blocking._session import Reply, Session, Turn
 from statebus.blocking._stream import Stream
 
-__all__ = ["Cancelled", "Reply", "Session", "StateBus", "Stream", "Subscription", "Turn"]
+__all__ = [
+    "Cancelled",
+    "Reply",
+    "RunningTool",
+    "Session",
+    "StateBus",
+    "Stream",
+    "Subscription",
+    "Turn",
+    "Worker",
+    "current_tool",
+]

@@ -7,6 +7,7 @@ real turn, whose own cancellation stops them; the thread hears of that as `Cance
 
 import asyncio
 import contextvars
+import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable
@@ -15,8 +16,10 @@ from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any, Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
+from statebus._threads import call_in_thread
 from statebus.errors import MisuseError, ReentrantError
 
 T = TypeVar("T")
@@ -25,6 +28,8 @@ Changes = list[tuple[contextvars.ContextVar[Any], Any]]
 
 #: Waits wake this often, because Windows lets no Ctrl-C into a wait on a lock.
 _WAKE = 0.1
+#: Set in all that runs on a loop, and so in the threads of its agents and tools.
+LOOP: contextvars.ContextVar["Loop"] = contextvars.ContextVar("statebus loop")
 
 
 class Cancelled(BaseException):
@@ -42,21 +47,25 @@ class Ended(MisuseError):
 
 
 class Loop:
-    """An event loop on a daemon thread, which ends when ``main`` does."""
+    """An event loop on a daemon thread, which ends when ``main`` does. ``owner`` is its bus."""
 
-    def __init__(self, main: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, main: Callable[[], Awaitable[None]], owner: Any) -> None:
         self._main = main
+        self.owner = owner
+        self.pid = os.getpid()
         self.thread = threading.Thread(target=anyio.run, args=[self._run], name="statebus")
         self.thread.daemon = True
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def _run(self) -> None:
         self._loop = asyncio.get_running_loop()
+        LOOP.set(self)
         await self._main()
 
     def soon(self, fn: Callable[[], object]) -> None:
         """Call ``fn`` on the loop in a copy of this thread's context, unless the loop has ended."""
         context = contextvars.copy_context()
+        context.run(LOOP.set, self)
         if sniffio := sys.modules.get("sniffio"):  # It cannot tell the loop from a callback.
             context.run(sniffio.current_async_library_cvar.set, "asyncio")
         if self._loop is not None:
@@ -99,6 +108,24 @@ class Zone:
                 self.group = None
             group.cancel_scope.cancel()
 
+    async def host(self, fn: Callable[[], object]) -> None:
+        """Serve the calls of a plain function until it returns. A cancel leaves its thread."""
+        errors: list[BaseException] = []
+
+        async def run() -> None:
+            try:
+                await call_in_thread(fn)
+            except asyncio.CancelledError:
+                await anyio.lowlevel.checkpoint_if_cancelled()
+                errors.append(RuntimeError("the function raised CancelledError"))
+            except BaseException as error:  # The task group would raise it inside a group.
+                errors.append(error)
+            self.leave()
+
+        await self.serve(lambda: self.group and self.group.start_soon(run))
+        if errors:
+            raise errors[0]
+
     def leave(self) -> None:
         self.left = True
         self.loop.soon(self._leave.set)
@@ -119,10 +146,28 @@ class Zone:
 
         return self.call(call)
 
+    def call_sharing_context(self, fn: Callable[[], Awaitable[T]]) -> T:
+        """Call, and set in this thread the context variables that the call has set."""
+
+        async def call() -> tuple[T, Changes]:
+            before = contextvars.copy_context()
+            return await fn(), _changes_since(before)
+
+        value, changed = self.call(call)
+        for variable, setting in changed:
+            variable.set(setting)
+        return value
+
+
+def _changes_since(before: contextvars.Context) -> Changes:
+    return [(k, v) for k, v in contextvars.copy_context().items() if before.get(k) is not v]
+
 
 class Call(Generic[T]):
     def __init__(self, zone: Zone, fn: Callable[[], Awaitable[T]]) -> None:
         zone.loop.refuse_own_thread()
+        if zone.loop.pid != os.getpid():
+            raise Ended("this bus was made before this process was forked; make another here")
         if not zone.loop.thread.is_alive():
             raise zone.refusal()
         self.future: Future[T] = Future()
@@ -226,7 +271,7 @@ class Block(Generic[T]):
     async def _hold(self, zone: Zone, entered: "Future[tuple[T, Changes]]") -> None:
         manager, before = self._make(), contextvars.copy_context()
         value = await manager.__aenter__()
-        changed = [(k, v) for k, v in contextvars.copy_context().items() if before.get(k) is not v]
+        changed = _changes_since(before)
         try:
             await zone.serve(lambda: entered.set_result((value, changed)))
         except BaseException as cancel:

@@ -5,16 +5,18 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
 
 import anyio
 import anyio.lowlevel
 
 import statebus
-from statebus import Message, Plugin, SessionInfo
+from statebus import Message, Permissions, Plugin, SessionInfo
 from statebus.blocking._bridge import Call, Ended, Loop, Zone
 from statebus.blocking._delivery import Courier, Couriers, OnError, Subscription, Via, in_thread
 from statebus.blocking._session import Session
+from statebus.blocking._stream import Stream
+from statebus.errors import InvalidValueError
 from statebus.events import Event
 from statebus.stores import Store
 
@@ -25,6 +27,7 @@ T = TypeVar("T")
 
 class Options(TypedDict, total=False):
     plugins: Iterable[Plugin | str]
+    permissions: Permissions | None
     count_tokens: Callable[[Message], int]
     on_error: OnError | None
     lease: float
@@ -34,6 +37,42 @@ class Options(TypedDict, total=False):
     max_idle_sessions: int
     max_cached_files: int
     max_cached_bytes: int
+    catch_up_timeout: float
+    max_age: float | None
+    upload_ttl: float
+
+
+class Durability(TypedDict, total=False):
+    durable: str | None
+    start: Literal["beginning", "now"]
+    batch: bool
+    retries: int
+    backoff: float
+    concurrency: int
+
+
+class Subscriber:
+    """The blocking form of what ``statebus.StateBus.subscriber`` returns."""
+
+    def __init__(self, inner: statebus.Subscriber, zone: Zone) -> None:
+        self.name = inner.name
+        self._inner = inner
+        self._zone = zone
+
+    def info(self) -> statebus.SubscriberInfo:
+        return self._zone.call(self._inner.info)
+
+    def retry(self, session_id: str | None = None) -> int:
+        return self._zone.call(lambda: self._inner.retry(session_id))
+
+    def skip(self, session_id: str, through: int | None = None) -> None:
+        self._zone.call(lambda: self._inner.skip(session_id, through))
+
+    def rewind(self, session_id: str | None = None) -> int:
+        return self._zone.call(lambda: self._inner.rewind(session_id))
+
+    def remove(self) -> None:
+        self._zone.call(self._inner.remove)
 
 
 class _Calls(Plugin):
@@ -65,7 +104,7 @@ class StateBus:
     def __init__(
         self, store: str | os.PathLike[str] | Store | None = None, **options: Unpack[Options]
     ) -> None:
-        self._loop = Loop(self._main)
+        self._loop = Loop(self._main, self)
         self._zone, self._lifetime = Zone(self._loop), Zone(self._loop)
         self._couriers = Couriers(self._loop, options.get("on_error"))
         self._calls = _Calls(self._zone)
@@ -82,15 +121,46 @@ class StateBus:
             raise
         atexit.register(self.close)
 
+    @property
+    def store(self) -> Store:
+        """The store, whose async methods `call` can run."""
+        return self._inner.store
+
     def session(self, session_id: str) -> Session:
         """Return a cheap handle. Nothing exists until it is written to."""
-        return Session(self._inner.session(session_id), self._zone, self._couriers)
+        return self._wrap(self._inner.session(session_id))
+
+    def _wrap(self, session: statebus.Session) -> Session:
+        return Session(session, self._zone, self._couriers)
 
     def sessions(
-        self, limit: int = 100, *, after: str | None = None, where: Mapping[str, Any] | None = None
+        self,
+        limit: int = 100,
+        *,
+        after: str | None = None,
+        where: Mapping[str, Any] | None = None,
+        status: str | None = None,
     ) -> list[SessionInfo]:
         """Return one page of sessions. ``after`` is the ``position`` of the page before's last."""
-        return self._zone.call(lambda: self._inner.sessions(limit, after=after, where=where))
+        return self._zone.call(
+            lambda: self._inner.sessions(limit, after=after, where=where, status=status)
+        )
+
+    def delete_sessions(self, where: Mapping[str, Any]) -> list[str]:
+        """Delete every session with this metadata, and its children. Returns the listed ids."""
+        return self._zone.call(lambda: self._inner.delete_sessions(where))
+
+    def watch_sessions(
+        self,
+        limit: int = 100,
+        *,
+        where: Mapping[str, Any] | None = None,
+        status: str | None = None,
+        recover: bool = False,
+    ) -> Stream[list[SessionInfo]]:
+        """The first page of `sessions` now, and whenever any process changes it."""
+        pages = self._inner.watch_sessions(limit, where=where, status=status, recover=recover)
+        return Stream(self._zone, self._couriers, pages)
 
     @overload
     def subscribe(
@@ -101,6 +171,7 @@ class StateBus:
         session_id: str | None = None,
         via: Via | None = None,
         buffer: int = 1024,
+        **durability: Unpack[Durability],
     ) -> Subscription: ...
     @overload
     def subscribe(
@@ -111,6 +182,7 @@ class StateBus:
         session_id: str | None = None,
         via: Via | None = None,
         buffer: int = 1024,
+        **durability: Unpack[Durability],
     ) -> Subscription: ...
     def subscribe(
         self,
@@ -120,23 +192,42 @@ class StateBus:
         session_id: str | None = None,
         via: Via | None = None,
         buffer: int = 1024,
+        **durability: Unpack[Durability],
     ) -> Subscription:
         """Call ``handler`` with each event that this bus commits, in order. It may use the bus.
 
         It runs on a worker thread, or on the UI's if ``via(callback)`` has a callback run there,
         as ``root.after_idle`` does. Past ``buffer`` events behind, it catches up from the log.
+        With ``durable=`` and its options it is a durable subscriber, on a worker thread.
         """
+        if via is not None and durability:
+            raise InvalidValueError("a durable subscriber runs on a worker thread, not by via=")
         courier = Courier(self._couriers, handler, via, buffer)
+        options: dict[str, Any] = {"session_id": session_id, "buffer": buffer, **durability}
 
         async def offer(event: Event) -> None:
             await courier.offer(event)
 
         offer.__qualname__ = courier.name
+        # The bus must see a durable handler's failure, to try the event again.
+        inner_handler = in_thread(handler) if durability.get("durable") else offer
         inner = self._zone.call_plain(
-            lambda: self._inner.subscribe(offer, *types, session_id=session_id, buffer=buffer)
+            lambda: self._inner.subscribe(inner_handler, *types, **options)
         )
         self._couriers.open.add(courier)
         return Subscription(courier, inner.close)
+
+    def guarded(self, session_id: str, message: Message) -> Message:
+        """Return a message as the guards would have it stored, or raise `RefusedError`."""
+        return self._zone.call_plain(lambda: self._inner.guarded(session_id, message))
+
+    def subscribers(self) -> list[statebus.SubscriberInfo]:
+        """Describe every durable subscriber of the store."""
+        return self._zone.call(self._inner.subscribers)
+
+    def subscriber(self, name: str) -> Subscriber:
+        """Return a handle with which to retry, skip, rewind or remove a durable subscriber."""
+        return Subscriber(self._inner.subscriber(name), self._zone)
 
     def spawn(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Run a plain function in a thread that `close` waits for. It reports to ``on_error``."""

@@ -1,6 +1,7 @@
 """Calling a handler off the event loop: on a worker thread, or on a UI's own."""
 
 import asyncio
+import contextvars
 import functools
 import inspect
 import logging
@@ -10,8 +11,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 import anyio
-import anyio.to_thread
 
+from statebus._threads import call_in_thread
 from statebus.blocking._bridge import Loop
 from statebus.errors import InvalidValueError, ReentrantError
 from statebus.events import Event
@@ -44,23 +45,20 @@ class Subscription:
         self.close()
 
 
-def in_thread(fn: Callable[..., object]) -> Callable[..., Awaitable[None]]:
-    """Return an async function of the same name that calls a plain one in a worker thread."""
+def check_plain(fn: Callable[..., object]) -> str:
+    """Refuse all but a plain function, and return its name."""
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise InvalidValueError(f"statebus.blocking calls plain functions, not {fn!r:.80}")
+    return getattr(fn, "__qualname__", type(fn).__qualname__)
 
-    def call(args: Any, kwargs: Any) -> None:
-        try:
-            fn(*args, **kwargs)
-        except StopIteration as error:  # A future cannot carry one.
-            raise RuntimeError("the function raised StopIteration") from error
+
+def in_thread(fn: Callable[..., object]) -> Callable[..., Awaitable[None]]:
+    """Return an async function of the same name that calls a plain one in a worker thread."""
 
     async def run(*args: object, **kwargs: object) -> None:
-        # A limiter of its own, so that functions which hang cannot use up the threads.
-        limiter = anyio.CapacityLimiter(1)
-        await anyio.to_thread.run_sync(call, args, kwargs, abandon_on_cancel=True, limiter=limiter)
+        await call_in_thread(functools.partial(fn, *args, **kwargs))
 
-    run.__qualname__ = getattr(fn, "__qualname__", type(fn).__qualname__)
+    run.__qualname__ = check_plain(fn)
     return run
 
 
@@ -104,7 +102,7 @@ class Courier:
         if via is not None and not callable(via):
             raise InvalidValueError(f"via: expected a function of a callback, got {via!r:.80}")
         self._on_worker = in_thread(self._handle)
-        self.name = in_thread(handler).__qualname__
+        self.name = check_plain(handler)
         self.loop = couriers.loop
         #: The thread that subscribed, until the UI has shown which is its own.
         self.ui_thread = None if via is None else threading.current_thread()
@@ -112,7 +110,7 @@ class Courier:
         self._handler = handler
         self._via = via
         self._size = size
-        self._queue: deque[object] = deque()
+        self._queue: deque[tuple[contextvars.Context, object]] = deque()
         self._lock = threading.Lock()
         self._room = asyncio.Event()
         self._closed = self._called = self._waiting = self._overflowing = False
@@ -143,7 +141,8 @@ class Courier:
             self._size = 0  # Whatever came next would leave a gap.
             return None
         with self._lock:
-            self._queue.append(item)
+            # The context ties what the handler writes to its event's log.
+            self._queue.append((contextvars.copy_context(), item))
             already, self._called = self._called, True
         if not already:
             handed = asyncio.Event()
@@ -175,7 +174,8 @@ class Courier:
         self.ui_thread = threading.current_thread()
         try:
             for _ in range(len(self._queue)):
-                self._handle(self._queue.popleft())
+                context, item = self._queue.popleft()
+                context.run(self._handle, item)
         finally:
             with self._lock:
                 again = self._called = bool(self._queue)

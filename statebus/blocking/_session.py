@@ -2,13 +2,15 @@
 
 import functools
 import threading
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, Self, TypeVar, cast
 
 import statebus
-from statebus import AppState, ImmutableState, Message, Snapshot, ToolUseBlock
+from statebus import AppState, ImmutableState, Message, MessageWindow, Snapshot, ToolUseBlock
 from statebus.blocking._bridge import Block, Cancelled, Ended, Zone
+from statebus.blocking._content import Content, for_the_loop, name_of
 from statebus.blocking._delivery import Couriers
 from statebus.blocking._stream import Stream
 from statebus.errors import ReentrantError, TurnLostError
@@ -18,7 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 #: The turns that are open, each as its bus's zone, its session and its thread.
-_HELD: set[tuple[Zone, str, threading.Thread]] = set()
+HELD: set[tuple[Zone, str, threading.Thread]] = set()
 
 
 class _Wrapper:
@@ -61,6 +63,8 @@ class _Handle(_Wrapper):
     remove_message = _blocking(statebus.Session.remove_message)
     pin_message = _blocking(statebus.Session.pin_message)
     rewind = _blocking(statebus.Session.rewind)
+    switch_to = _blocking(statebus.Session.switch_to)
+    regenerate = _blocking(statebus.Session.regenerate)
     record_usage = _blocking(statebus.Session.record_usage)
     set_variable = _blocking(statebus.Session.set_variable)
     delete_variable = _blocking(statebus.Session.delete_variable)
@@ -72,6 +76,9 @@ class _Handle(_Wrapper):
     update_task = _blocking(statebus.Session.update_task)
     remove_task = _blocking(statebus.Session.remove_task)
     set_permissions = _blocking(statebus.Session.set_permissions)
+    set_record = _blocking(statebus.Session.set_record)
+    delete_records = _blocking(statebus.Session.delete_records)
+    read_records = _blocking(statebus.Session.read_records)
     emit = _blocking(statebus.Session.emit)
     reset = _blocking(statebus.Session.reset)
     snapshot = _blocking(statebus.Session.snapshot)
@@ -79,10 +86,36 @@ class _Handle(_Wrapper):
     compact = _blocking(statebus.Session.compact)
     read_file = _blocking(statebus.Session.read_file)
     cached_files = _blocking(statebus.Session.cached_files)
+    read_attachment = _blocking(statebus.Session.read_attachment)
+    find_attachment = _blocking(statebus.Session.find_attachment)
+    load_attachments = _blocking(statebus.Session.load_attachments)
 
     @property
     def id(self) -> str:
         return self._inner.id
+
+    def attach(
+        self,
+        content: Content,
+        *,
+        media_type: str | None = None,
+        name: str | None = None,
+        id: str | None = None,
+    ) -> statebus.FileBlock:
+        """Store bytes, a file at a path, a binary file or an iterable of bytes.
+
+        The last two are read a piece at a time, on a worker thread.
+        """
+        source = for_the_loop(content)
+        name = name_of(content) if name is None else name
+        return self._zone.call(
+            lambda: self._inner.attach(source, media_type=media_type, name=name, id=id)
+        )
+
+    def stream_attachment(self, file: statebus.FileBlock | str) -> Iterator[bytes]:
+        """Give an attachment's bytes a mebibyte at a time."""
+        chunks = self._inner.stream_attachment(file)
+        return iter(lambda: self._zone.call(lambda: anext(chunks, None)), None)
 
     def set_bucket(self, bucket: statebus.Bucket[T], value: T) -> None:
         self.update(lambda state: state.set_bucket(bucket, value))
@@ -132,14 +165,42 @@ class Session(_Handle):
     recover = _blocking(statebus.Session.recover)
     delete = _blocking(statebus.Session.delete)
     restore = _blocking(statebus.Session.restore)
+    send = _blocking(statebus.Session.send)
+    withdraw = _blocking(statebus.Session.withdraw)
+    total_usage = _blocking(statebus.Session.total_usage)
+    attachments = _blocking(statebus.Session.attachments)
+
+    def erase(self, message_id: str | None = None, *, before: datetime | None = None) -> int:
+        """Remove the content of a message, or of all from before a time, from the whole log."""
+        if self._holder() in HELD:
+            raise ReentrantError(f"erase() in a turn of {self.id!r} would wait on itself")
+        return self._root.call(lambda: self._inner.erase(message_id, before=before))
+
+    def purge_records(self) -> None:
+        """Rewrite the log without the records that were deleted or overwritten, between turns."""
+        if self._holder() in HELD:
+            raise ReentrantError(f"purge_records() in a turn of {self.id!r} would wait on itself")
+        self._root.call(self._inner.purge_records)
+
+    def answered(self) -> ImmutableState:
+        """Wait until the inbox is empty and no run or turn is left, and return that state."""
+        if self._holder() in HELD:
+            raise ReentrantError(f"answered() in a turn of {self.id!r} would wait on itself")
+        return self._root.call(self._inner.answered)
+
+    def _holder(self) -> tuple[Zone, str, threading.Thread]:
+        """The engine knows a turn by its task, and cannot see that two tasks serve one thread."""
+        return self._root, self.id, threading.current_thread()
 
     def fork(self, new_id: str, seq: int | None = None) -> "Session":
         fork = self._root.call(lambda: self._inner.fork(new_id, seq))
         return Session(fork, self._root, self._couriers)
 
-    def follow(self, after: str | int | None = None) -> Stream[Event | Snapshot]:
+    def follow(
+        self, after: str | int | None = None, *, recover: bool = False
+    ) -> Stream[Event | Snapshot]:
         """The events after a position, or a `Snapshot` and those after it, from any process."""
-        return Stream(self._root, self._couriers, self._inner.follow(after))
+        return Stream(self._root, self._couriers, self._inner.follow(after, recover=recover))
 
     def watch(self, select: Callable[[ImmutableState], T]) -> Stream[T]:
         """``select(state)`` now, and whenever it changes. It is called on the bus's thread."""
@@ -148,7 +209,7 @@ class Session(_Handle):
     def turn(
         self, if_busy: Literal["wait", "reject", "interrupt"] = "wait", id: str | None = None
     ) -> "Turn":
-        return Turn(self, self._inner.turn(if_busy, id), waits=if_busy != "reject")
+        return Turn(self, self._inner.turn(if_busy, id), self._root, waits=if_busy != "reject")
 
 
 class Turn(_Handle):
@@ -160,12 +221,14 @@ class Turn(_Handle):
 
     _inner: statebus.Turn
 
-    def __init__(self, session: Session, inner: statebus.Turn, *, waits: bool) -> None:
+    def __init__(
+        self, session: Session, inner: statebus.Turn, zone: Zone, *, waits: bool = True
+    ) -> None:
         self.session = session
         self._inner = inner
         self._root = session._root
         self._waits = waits
-        self._block = Block(self._root, lambda: inner, turn=inner)
+        self._block = Block(zone, lambda: inner, turn=inner)
 
     @property
     def _zone(self) -> Zone:
@@ -184,6 +247,29 @@ class Turn(_Handle):
     ) -> "Reply":
         return Reply(self._zone, self._inner.reply(id=id, provider=provider, model=model))
 
+    def steps(
+        self,
+        tools: Mapping[str, Callable[..., object]] | None = None,
+        *,
+        system: str | Message | None = None,
+        window: MessageWindow | None = None,
+        max_steps: int | None = 100,
+        timeout: float | None = None,
+        retry_safe: Collection[str] = (),
+        outside: Collection[str] = (),
+    ) -> Iterator[list[Message]]:
+        """Give a window each time that the model is due, until there is a finished answer."""
+        windows = self._inner.steps(
+            tools,
+            system=system,
+            window=window,
+            max_steps=max_steps,
+            timeout=timeout,
+            retry_safe=retry_safe,
+            outside=outside,
+        )
+        return iter(lambda: self._zone.call(lambda: anext(windows, None)), None)
+
     def pass_to(
         self,
         fn: Callable[Concatenate[statebus.Turn, P], Awaitable[T]],
@@ -195,16 +281,15 @@ class Turn(_Handle):
         return self._zone.call(lambda: fn(self._inner, *args, **kwargs))
 
     def __enter__(self) -> Self:
-        # The engine knows a turn by its task, and cannot see that two tasks serve one thread.
-        self._holder = (self._root, self.session.id, threading.current_thread())
-        if self._waits and self._holder in _HELD:
+        self._holder = self.session._holder()
+        if self._waits and self._holder in HELD:
             raise ReentrantError(f"this thread is already in a turn of {self.session.id!r}")
         self._block.enter()
-        _HELD.add(self._holder)
+        HELD.add(self._holder)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, tb: object) -> bool:
-        _HELD.discard(self._holder)
+        HELD.discard(self._holder)
         self._block.exit(error)
         if isinstance(error, Cancelled) and error.args == (self._inner,):
             if not self.cancelled:

@@ -7,21 +7,45 @@ from collections.abc import Sequence
 
 import click
 
+from statebus.cli._catalog import search, usage
 from statebus.cli._check import check
 from statebus.cli._common import warn
 from statebus.cli._copy import copy
 from statebus.cli._demo import demo
+from statebus.cli._erase import erase, rm
+from statebus.cli._pack import pack
 from statebus.cli._replay import replay
 from statebus.cli._serve import serve
-from statebus.cli._sessions import fork, ls, rm, show, tail
+from statebus.cli._sessions import fork, ls, show, tail
+from statebus.cli._subscribers import subscribers
 from statebus.cli._transfer import export, import_
+from statebus.cli._upgrade import upgrade
 from statebus.errors import StateBusError
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 @click.group(
-    commands=[check, copy, demo, export, fork, import_, ls, replay, rm, serve, show, tail],
+    commands=[
+        check,
+        copy,
+        demo,
+        erase,
+        export,
+        fork,
+        import_,
+        ls,
+        pack,
+        replay,
+        rm,
+        search,
+        serve,
+        show,
+        subscribers,
+        tail,
+        upgrade,
+        usage,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="statebus-engine", message="statebus %(version)s")

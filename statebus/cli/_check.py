@@ -2,10 +2,13 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from typing import NamedTuple
 
+import attrs
 import click
 
-from statebus import ImmutableState, Session, StateBus
+from statebus import FileBlock, ImmutableState, Session, StateBus
+from statebus.cli._attachments import files_in, lost_among
 from statebus.cli._common import (
     PAGE,
     chosen_sessions,
@@ -29,6 +32,12 @@ _MAX_LOST_IN_A_ROW = 1000
 Faults = dict[int, str]
 
 
+class Damage(NamedTuple):
+    records: Faults
+    #: What is wrong with each attachment, by its id.
+    files: dict[str, str]
+
+
 @click.command()
 @click.argument("only", metavar="[SESSION]...", nargs=-1)
 @store_option()
@@ -40,7 +49,7 @@ Faults = dict[int, str]
 )
 @json_option
 def check(only: tuple[str, ...], store: str, save: bool, as_json: bool) -> None:
-    """Verify every record of every log, and that each log folds.
+    """Verify every record and attachment of every log, and that each log folds.
 
     The status is 1 if anything is damaged. A damaged session is never changed.
     """
@@ -49,19 +58,19 @@ def check(only: tuple[str, ...], store: str, save: bool, as_json: bool) -> None:
 
 
 async def _check_all(store: str, only: tuple[str, ...], save: bool, as_json: bool) -> bool:
-    damaged: dict[str, Faults] = {}
+    damaged: dict[str, Damage] = {}
     async with existing_bus(store) as bus:
         lengths = await chosen_sessions(bus, only)
         with progress_bar("Checking") as advance:
             for done, (session_id, length) in enumerate(lengths.items(), 1):
                 with suppress(SessionDeleted):
-                    if faults := await _faults_of(bus.session(session_id), length):
-                        damaged[session_id] = faults
+                    if any(damage := await _damage_of(bus.session(session_id), length)):
+                        damaged[session_id] = damage
                 advance(done, len(lengths))
         for session_id, length in lengths.items():
-            faults = damaged.get(session_id, {})
-            saved = await _save(bus, session_id, length) if save and faults else None
-            _print(session_id, length, faults, saved, as_json)
+            damage = damaged.get(session_id, Damage({}, {}))
+            saved = await _save(bus, session_id, length, damage) if save and any(damage) else None
+            _print(session_id, length, damage, saved, as_json)
     if not as_json:
         records = counted(sum(lengths.values()), "record")
         verdict = f"{counted(len(damaged), 'session')} damaged" if damaged else "all sound"
@@ -70,22 +79,27 @@ async def _check_all(store: str, only: tuple[str, ...], save: bool, as_json: boo
     return not damaged
 
 
-def _print(session_id: str, length: int, faults: Faults, saved: str | None, as_json: bool) -> None:
+def _print(session_id: str, length: int, damage: Damage, saved: str | None, as_json: bool) -> None:
     if as_json:
-        problems = [{"seq": seq or None, "problem": text} for seq, text in faults.items()]
-        found = {"id": session_id, "seq": length, "ok": not faults, "problems": problems}
+        problems = [{"seq": seq or None, "problem": text} for seq, text in damage.records.items()]
+        problems += [
+            {"seq": None, "attachment": id, "problem": text} for id, text in damage.files.items()
+        ]
+        found = {"id": session_id, "seq": length, "ok": not problems, "problems": problems}
         say_json(found | ({"salvaged": saved} if saved else {}))
         return
-    for text in faults.values():
+    for text in (*damage.records.values(), *damage.files.values()):
         say(text)
     if saved:
         say(f"session {session_id!r}: what is readable is now session {saved!r}")
 
 
-async def _faults_of(session: Session, length: int) -> Faults:
+async def _damage_of(session: Session, length: int) -> Damage:
     faults: Faults = {}
+    files: dict[str, FileBlock] = {}
     state = ImmutableState(session.id)
     async for event in _readable(session, length, faults):
+        files |= files_in([event])
         if event.seq != state.seq + 1:
             continue  # Past a fault, records can be read but not folded.
         try:
@@ -99,7 +113,10 @@ async def _faults_of(session: Session, length: int) -> Faults:
                 faults[0] = f"session {session.id!r}: it opens to another state than its log gives"
         except CorruptLogError as error:
             faults[error.seq] = _said(error)
-    return dict(sorted(faults.items()))
+    lost = await lost_among(session, files.values())
+    if lost and not faults:  # An erasure or a deletion may have taken them meanwhile.
+        lost = {file.id: lost[file.id] for file in await session.attachments() if file.id in lost}
+    return Damage(dict(sorted(faults.items())), lost)
 
 
 async def _readable(session: Session, length: int, faults: Faults) -> AsyncIterator[Event]:
@@ -121,14 +138,29 @@ async def _readable(session: Session, length: int, faults: Faults) -> AsyncItera
         if not events:
             raise SessionDeleted(f"session {session.id!r} has been deleted")
         for event in events:
-            yield event
+            try:
+                _check_values(event)
+            except (AttributeError, TypeError, ValueError) as error:
+                faults[event.seq] = (
+                    f"session {session.id!r}: record {event.seq} is damaged ({error})"
+                )
+            else:
+                yield event
         at, lost = events[-1].seq, 0
+
+
+def _check_values(event: Event) -> None:
+    """A read trusts the values behind a matching checksum, so have their classes check them."""
+    values = [] if "." in event.type else attrs.asdict(event, recurse=False).values()
+    for value in values:
+        if hasattr(value, "from_dict"):
+            value.from_dict(value.to_dict())
 
 
 def _said(error: CorruptLogError) -> str:
     return str(error).partition("; `statebus check`")[0]
 
 
-async def _save(bus: StateBus, session_id: str, length: int) -> str | None:
+async def _save(bus: StateBus, session_id: str, length: int, damage: Damage) -> str | None:
     events = [event async for event in _readable(bus.session(session_id), length, {})]
-    return await salvage(bus, session_id, events)
+    return await salvage(bus, session_id, events, damage.files)

@@ -7,8 +7,9 @@ printed as one line. Ctrl-C and a closed pipe are handled in `_app` too.
 import logging
 import re
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -16,7 +17,7 @@ import anyio
 import click
 from rich.console import Console
 
-from statebus import Session, SessionInfo, StateBus
+from statebus import Session, StateBus
 from statebus.errors import NotFoundError
 from statebus.events import Event
 from statebus.stores import store_for
@@ -40,6 +41,9 @@ IDLE_SESSIONS = 64
 FILE = click.Path(exists=True, dir_okay=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+encoding_option = click.option(
+    "--encoding", metavar="NAME", help="For text that is not UTF-8, -16 or -32."
+)
 
 
 def store_option(*, required: bool = True) -> Callable[[F], F]:
@@ -53,6 +57,29 @@ def store_option(*, required: bool = True) -> Callable[[F], F]:
         help="A SQLite file, or a postgresql:// or redis:// URL."
         + ("" if required else " Without it, nothing is kept."),
     )
+
+
+def metadata_filter(pairs: Sequence[str]) -> dict[str, str]:
+    """Read the values of ``--where``."""
+    if not all("=" in pair for pair in pairs):
+        raise click.UsageError("--where takes KEY=TEXT.", click.get_current_context())
+    wanted = dict(pair.split("=", 1) for pair in pairs)
+    if len(wanted) < len(set(pairs)):
+        raise click.UsageError("--where takes one TEXT for a KEY.", click.get_current_context())
+    return wanted
+
+
+def moment(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
+    """Read an option's day or time, which is in UTC if it has no zone."""
+    if text is None:
+        return None
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise click.BadParameter(
+            f"{text!r:.60} is not like 2026-01-31 or 2026-01-31T09:00+01:00."
+        ) from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
 def run(fn: Callable[[*Args], Awaitable[T]], *args: *Args) -> T:
@@ -72,21 +99,42 @@ def existing_bus(store: str) -> StateBus:
 
 
 async def existing_session(bus: StateBus, session_id: str) -> Session:
-    return bus.session((await _info(bus, session_id)).id)
+    session = bus.session(session_id)
+    await _length(bus, session)
+    return session
 
 
 async def chosen_sessions(bus: StateBus, only: Sequence[str]) -> dict[str, int]:
     """Return the length of each of these logs, or with none named of every log, by session id."""
     if only:
-        return {session_id: (await _info(bus, session_id)).seq for session_id in only}
-    return {info.id: info.seq async for info in bus.sessions(PAGE)}
+        return {session_id: await _length(bus, bus.session(session_id)) for session_id in only}
+    # The store is asked, because the bus would read the logs that have no status yet.
+    lengths: dict[str, int] = {}
+    page = await bus.store.sessions(PAGE)
+    while page:
+        lengths |= {listing.session_id: listing.seq for listing in page}
+        page = await bus.store.sessions(PAGE, page[-1].position)
+    return lengths
 
 
-async def _info(bus: StateBus, session_id: str) -> SessionInfo:
-    info = await bus.session(session_id).info()
-    if info is None:
-        raise NotFoundError(f"there is no session {session_id!r}; `statebus ls` lists them")
-    return info
+async def _length(bus: StateBus, session: Session) -> int:
+    listing = await bus.store.describe(session.id)
+    if listing is None:
+        raise NotFoundError(f"there is no session {session.id!r}; `statebus ls` lists them")
+    return listing.seq
+
+
+async def with_descendants(bus: StateBus, session_ids: Iterable[str]) -> list[str]:
+    """Return these ids, and then those of the sessions that their tools started, at any depth."""
+    found = list(dict.fromkeys(session_ids))
+    seen = set(found)
+    for parent in found:
+        async for info in bus.sessions(PAGE, where={"parent_session": parent}):
+            # A fork of a child has its metadata, but is no child.
+            if info.id not in seen and "forked_from" not in info.metadata:
+                seen.add(info.id)
+                found.append(info.id)
+    return found
 
 
 async def pages(session: Session, after: int | str = 0) -> AsyncIterator[list[Event]]:

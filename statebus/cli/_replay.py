@@ -19,6 +19,7 @@ from statebus.cli._common import (
     FILE,
     console,
     counted,
+    encoding_option,
     logging_to,
     run,
     safe,
@@ -27,8 +28,7 @@ from statebus.cli._common import (
     warn,
 )
 from statebus.cli._text import summary
-from statebus.events import Event, MessageAdded
-from statebus.formats.files import import_file
+from statebus.events import ContentErased, Event, MessageAdded
 from statebus.plugins import EventLogger, JsonlSink, TokenCounter
 
 _ROLES = ("system", "user", "assistant")
@@ -51,7 +51,10 @@ _DELAY_ON_A_TERMINAL = 0.08
     metavar="FOLDER",
     help="Where the plugins write: STORE.logs for a file, otherwise a temporary folder.",
 )
-def replay(file: str, store: str | None, delay: float | None, logs: Path | None) -> None:
+@encoding_option
+def replay(
+    file: str, store: str | None, delay: float | None, logs: Path | None, encoding: str | None
+) -> None:
     """Play recorded conversations through the bus, showing events and token totals.
 
     They run side by side, with the plugins TokenCounter, EventLogger and JsonlSink.
@@ -62,10 +65,14 @@ def replay(file: str, store: str | None, delay: float | None, logs: Path | None)
         logs = Path(f"{store}.logs")
     with ExitStack() as stack:
         folder = logs or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        run(_replay, file, store, delay, folder, logs is not None)
+        run(_replay, file, encoding, store, delay, folder, logs is not None)
 
 
-async def _replay(file: str, store: str | None, delay: float, logs: Path, kept: bool) -> None:
+async def _replay(
+    file: str, encoding: str | None, store: str | None, delay: float, logs: Path, kept: bool
+) -> None:
+    from statebus.formats.files import import_file  # Here, so that other commands start sooner.
+
     counter, logger = TokenCounter(), logging.getLogger("statebus.replay")
     view = _View(counter, live=sys.stdout.isatty())
     failures: list[BaseException] = []
@@ -75,13 +82,15 @@ async def _replay(file: str, store: str | None, delay: float, logs: Path, kept: 
         failures.append(error)
         playing.cancel()
 
-    plugins = [counter, EventLogger(logger), JsonlSink(logs, backfill=False)]
+    plugins = [counter, EventLogger(logger), _PassingSink(logs, backfill=False)]
     async with StateBus(store, plugins=plugins, on_error=stop) as bus:
-        bus.subscribe(view.note)
+        bus.subscribe(view.note, Event, ContentErased)
         with logging_to(logger, logs / "events.log"), playing:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(view.draw)
-                report = await import_file(bus, file, delay=delay, on_problem=warn)
+                report = await import_file(
+                    bus, file, encoding=encoding, delay=delay, on_problem=warn
+                )
                 await bus.drain()
                 tasks.cancel_scope.cancel()
         if failures:
@@ -93,6 +102,13 @@ async def _replay(file: str, store: str | None, delay: float, logs: Path, kept: 
     if kept:
         say(f"The plugins wrote to {logs}")
     say(f"Replayed {counted(len(report.sessions), 'session')}: {view.counts()}")
+
+
+class _PassingSink(JsonlSink):
+    """A replay does not come back, so it leaves no durable subscriber in the store."""
+
+    async def _subscribe(self) -> None:
+        pass
 
 
 class _View:

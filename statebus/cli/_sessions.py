@@ -1,4 +1,4 @@
-"""``statebus ls``, ``show``, ``tail``, ``fork`` and ``rm``."""
+"""``statebus ls``, ``show``, ``tail`` and ``fork``."""
 
 import sys
 
@@ -11,6 +11,7 @@ from statebus.cli._common import (
     existing_bus,
     existing_session,
     json_option,
+    metadata_filter,
     run,
     safe,
     say,
@@ -23,6 +24,7 @@ from statebus.errors import NotFoundError
 from statebus.values import dump_json, to_json_data
 
 _COUNT = click.IntRange(0, 2**60)
+_STATUS = click.Choice(["idle", "running", "waiting", "error"])
 session_argument = click.argument("session_id", metavar="SESSION")
 
 
@@ -30,20 +32,23 @@ session_argument = click.argument("session_id", metavar="SESSION")
 @store_option()
 @click.option("--limit", type=click.IntRange(1, 2**60), metavar="N", help="List only N sessions.")
 @click.option("--where", multiple=True, metavar="KEY=TEXT", help="Metadata that they must have.")
+@click.option("--status", type=_STATUS, help="The status that they must have.")
 @json_option
-def ls(store: str, limit: int | None, where: tuple[str, ...], as_json: bool) -> None:
+def ls(
+    store: str, limit: int | None, where: tuple[str, ...], status: str | None, as_json: bool
+) -> None:
     """List sessions, the most recently written first."""
-    if not all("=" in pair for pair in where):
-        raise click.UsageError("--where takes KEY=TEXT.", click.get_current_context())
-    run(_list, store, limit, dict(pair.split("=", 1) for pair in where), as_json)
+    run(_list, store, limit, metadata_filter(where), status, as_json)
 
 
-async def _list(store: str, limit: int | None, where: dict[str, str], as_json: bool) -> None:
+async def _list(
+    store: str, limit: int | None, where: dict[str, str], status: str | None, as_json: bool
+) -> None:
     listed = 0
     async with existing_bus(store) as bus:
-        async for info in bus.sessions(min(limit or PAGE, PAGE), where=where):
+        async for info in bus.sessions(min(limit or PAGE, PAGE), where=where, status=status):
             if not listed and not as_json:
-                say(f"{'UPDATED':<19}  {'EVENTS':>7}  SESSION")
+                say(f"{'UPDATED':<19}  {'EVENTS':>7}  {'SESSION':<24}  STATUS")
             (_print_info_json if as_json else _print_info)(info)
             listed += 1
             if listed == limit:
@@ -52,13 +57,15 @@ async def _list(store: str, limit: int | None, where: dict[str, str], as_json: b
 
 def _print_info(info: SessionInfo) -> None:
     metadata = f"  {dump_json(to_json_data(info.metadata)):.80}" if info.metadata else ""
-    say(f"{local_time(info.updated_at)}  {info.seq:>7}  {info.id}{metadata}")
+    place = f"{local_time(info.updated_at)}  {info.seq:>7}  {info.id:<24}"
+    status = "abandoned" if info.abandoned else info.status or "unknown"
+    say(f"{place}  {status:<7}{metadata}".rstrip())
 
 
 def _print_info_json(info: SessionInfo) -> None:
     times = {"created_at": info.created_at.isoformat(), "updated_at": info.updated_at.isoformat()}
-    place = {"id": info.id, "seq": info.seq, "cursor": info.cursor}
-    say_json(place | times | {"metadata": to_json_data(info.metadata)})
+    place = {"id": info.id, "seq": info.seq, "cursor": info.cursor, "status": info.status}
+    say_json(place | times | {"abandoned": info.abandoned, "metadata": to_json_data(info.metadata)})
 
 
 @click.command()
@@ -67,7 +74,7 @@ def _print_info_json(info: SessionInfo) -> None:
 @click.option("--seq", type=_COUNT, metavar="N", help="Show it as it was after event N.")
 @json_option
 def show(session_id: str, store: str, seq: int | None, as_json: bool) -> None:
-    """Print a session's transcript."""
+    """Print a session's transcript, and then the messages in its inbox."""
     run(_show, store, session_id, seq, as_json)
 
 
@@ -81,6 +88,11 @@ async def _show(store: str, session_id: str, seq: int | None, as_json: bool) -> 
             _print_message(message, "interrupted" if message.interrupted else "")
     if state.draft is not None and not as_json:
         _print_message(state.draft, "unfinished")
+    for message in state.inbox:
+        if as_json:
+            say_json(message.to_dict() | {"queued": True})
+        else:
+            _print_message(message, "queued")
 
 
 def _print_message(message: Message, mark: str) -> None:
@@ -114,9 +126,13 @@ async def _tail(
             warn(f"there is no session {session_id!r} yet; waiting for it")
         start = max((info.seq if info else 0) - last, 0) if after is None else after
         async with session.follow(start) as feed:
+            has_begun = False
             async for event in feed:
                 if isinstance(event, Snapshot):
+                    if has_begun:  # It follows an erasure, which has been printed.
+                        continue
                     raise NotFoundError(f"session {session_id!r} has no event {start!r}")
+                has_begun = True
                 if as_json:
                     say_json(event.to_dict())
                 else:
@@ -138,18 +154,3 @@ async def _fork(store: str, session_id: str, new_id: str, seq: int | None) -> No
         session = await existing_session(bus, session_id)
         state = await (await session.fork(new_id, seq)).snapshot()
     say(f"Forked {session_id} into {new_id}, with {counted(len(state.messages), 'message')}.")
-
-
-@click.command()
-@click.argument("session_ids", metavar="SESSION...", nargs=-1, required=True)
-@store_option()
-def rm(session_ids: tuple[str, ...], store: str) -> None:
-    """Delete sessions for good. If one is not there, none is deleted."""
-    run(_remove, store, session_ids)
-
-
-async def _remove(store: str, session_ids: tuple[str, ...]) -> None:
-    async with existing_bus(store) as bus:
-        for session in [await existing_session(bus, id) for id in dict.fromkeys(session_ids)]:
-            await session.delete()
-            say(f"Deleted {session.id}.")

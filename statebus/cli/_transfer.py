@@ -1,14 +1,18 @@
 """``statebus import`` and ``statebus export``."""
 
 import gc
+import importlib
+from typing import TYPE_CHECKING
 
 import click
 
-from statebus import StateBus
+from statebus import FileBlock, Message, Session, StateBus
+from statebus.cli._attachments import LOST, files_in, loss, lost_among, print_attachment
 from statebus.cli._common import (
     FILE,
     IDLE_SESSIONS,
     counted,
+    encoding_option,
     existing_bus,
     existing_session,
     json_option,
@@ -18,17 +22,16 @@ from statebus.cli._common import (
     say_json,
     store_option,
     warn,
+    with_descendants,
 )
 from statebus.cli._progress import progress_bar
 from statebus.errors import ConflictError, CorruptLogError, FormatError, InvalidValueError
-from statebus.formats import anthropic, openai_chat, openai_responses
-from statebus.formats.files import ImportReport, import_file
 
-_WRITERS = {
-    "anthropic": anthropic.to_request,
-    "openai_chat": openai_chat.to_request,
-    "openai_responses": openai_responses.to_request,
-}
+if TYPE_CHECKING:
+    from statebus.formats.files import ImportReport
+
+#: Modules of `statebus.formats`. A command loads what it needs, so that the others start sooner.
+_PROVIDERS = ("anthropic", "openai_chat", "openai_responses", "gemini")
 
 
 @click.command("import")
@@ -36,7 +39,7 @@ _WRITERS = {
 @store_option()
 @click.option("--session", metavar="ID", help="The id for a file of one conversation.")
 @click.option("--strict", is_flag=True, help="Refuse a file that needs any skip or repair.")
-@click.option("--encoding", metavar="NAME", help="For text that is not UTF-8, -16 or -32.")
+@encoding_option
 @json_option
 def import_(
     files: tuple[str, ...],
@@ -50,6 +53,8 @@ def import_(
 
     The format is detected. Importing a file again adds only what is new in it.
     """
+    from statebus.formats.files import import_file
+
     if session is not None and len(files) > 1:
         raise click.UsageError("--session takes one file.", click.get_current_context())
 
@@ -81,7 +86,7 @@ def import_(
         raise click.exceptions.Exit(1)
 
 
-def _print_report(path: str, report: ImportReport, as_json: bool) -> None:
+def _print_report(path: str, report: "ImportReport", as_json: bool) -> None:
     sessions, problems = report.sessions, report.problems
     if as_json:
         say_json({"file": path, "sessions": sessions, "added": report.added, "problems": problems})
@@ -104,22 +109,48 @@ class _FormatName(click.Choice):  # type: ignore[type-arg]
 @click.option(
     "--format",
     "name",
-    type=_FormatName([*_WRITERS, "jsonl"]),
+    type=_FormatName([*_PROVIDERS, "jsonl"]),
     default="jsonl",
     show_default=True,
-    help="A provider's request, or jsonl for the whole log, one event a line.",
+    help="A provider's request, or jsonl for the whole log and its children's, with attachments.",
 )
 def export(session_id: str, store: str, name: str) -> None:
     """Print a session in a format that can be imported."""
-    run(_export, store, session_id, name)
+    if not run(_export, store, session_id, name):
+        raise click.exceptions.Exit(1)
 
 
-async def _export(store: str, session_id: str, name: str) -> None:
+async def _export(store: str, session_id: str, name: str) -> bool:
     async with existing_bus(store) as bus:
         session = await existing_session(bus, session_id)
-        if name in _WRITERS:
-            say_json(_WRITERS[name]((await session.snapshot()).messages))
-            return
-        async for page in pages(session):
-            for event in page:
-                say_json(event.to_dict())
+        if name in _PROVIDERS:
+            provider = importlib.import_module(f"statebus.formats.{name}")
+            say_json(provider.to_request(await _for_a_provider(session)))
+            return True
+        ids = await with_descendants(bus, [session_id])
+        return all([await _print_log(bus.session(id)) for id in ids])
+
+
+async def _for_a_provider(session: Session) -> list[Message]:
+    messages = (await session.snapshot()).messages
+    files = {block.id: block for message in messages for block in message.attachments}
+    for problem in (await lost_among(session, files.values())).values():
+        raise click.ClickException(f"{problem}; `statebus check --salvage` saves the rest")
+    return await session.load_attachments(messages)
+
+
+async def _print_log(session: Session) -> bool:
+    """Print the events and then the attachments, and say whether all could be read."""
+    files: dict[str, FileBlock] = {}
+    async for page in pages(session):
+        files |= files_in(page)
+        for event in page:
+            say_json(event.to_dict())
+    is_whole = True
+    for block in files.values():
+        try:
+            await print_attachment(session, block.id)
+        except LOST as error:
+            is_whole = False
+            warn(f"{loss(session, block, error)}, so the export lacks it")
+    return is_whole

@@ -1,29 +1,40 @@
 """Images, documents and unknown blocks on their way from one provider to another."""
 
+import base64
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from statebus import Block, ImageBlock
+from statebus.formats._contents import PDF, text_in
 from statebus.formats._wire import ANTHROPIC, RESPONSES, format_of, note_of
 
 _DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+);base64,")
-_PDF = "application/pdf"
+_FROM_URL_SAFE = str.maketrans("-_", "+/", "\r\n")
+#: Comes first for a provider that wants the user to open a conversation.
+OPENING = "[start of the conversation]"
 
 
-class Pdf(NamedTuple):
+class InlineFile(NamedTuple):
     name: str
+    media_type: str
     data: str
 
     @property
     def url(self) -> str:
-        return f"data:{_PDF};base64,{self.data}"
+        return f"data:{self.media_type};base64,{self.data}"
 
 
 def split_data_url(url: str) -> tuple[str, str] | None:
     """Return the media type and the base64 text of a ``data:`` URL."""
     found = _DATA_URL.match(url)
     return (found[1], url[found.end() :]) if found else None
+
+
+def standard_base64(data: str) -> str:
+    """Return base64 text on one line and in the usual alphabet, which every provider takes."""
+    return data.translate(_FROM_URL_SAFE) if any(mark in data for mark in "-_\r\n") else data
 
 
 def image_at(url: str, extra: Mapping[str, Any]) -> ImageBlock:
@@ -41,18 +52,28 @@ def is_item(block: Block) -> bool:
     return bool(note_of(block, RESPONSES).get("whole"))
 
 
-def pdf_of(block: Block) -> Pdf | None:
+def pdf_of(block: Block) -> InlineFile | None:
     """Return the inline PDF that a block of any provider holds."""
+    file = _inline_file(block)
+    return (
+        file._replace(name=file.name or "document.pdf") if file and file.media_type == PDF else None
+    )
+
+
+def _inline_file(block: Block) -> InlineFile | None:
     fields = _fields(block)
     if block.type == "document":
         source = _child(fields, "source")
-        if source.get("media_type") == _PDF and isinstance(source.get("data"), str):
-            return Pdf("document.pdf", source["data"])
+        if isinstance(source.get("data"), str):
+            return InlineFile("", str(source.get("media_type")), source["data"])
     elif block.type in ("file", "input_file"):
         file = _child(fields, "file") or fields
-        inline = split_data_url(str(file.get("file_data")))
-        if inline and inline[0] == _PDF:
-            return Pdf(str(file.get("filename") or "document.pdf"), inline[1])
+        if inline := split_data_url(str(file.get("file_data"))):
+            return InlineFile(str(file.get("filename") or ""), *inline)
+    elif block.type == "inline_data":
+        blob = _child(fields, "inlineData")
+        if isinstance(blob.get("data"), str):
+            return InlineFile("", str(blob.get("mimeType")), standard_base64(blob["data"]))
     return None
 
 
@@ -63,6 +84,9 @@ def as_text(block: Block) -> str:
     text = holder.get("data") if holder.get("type") == "text" else None
     if block.type in ("document", "search_result"):
         text = text or holder.get("content")
+    elif (file := _inline_file(block)) and file.media_type.startswith("text/"):
+        with suppress(ValueError):
+            text = text_in(base64.b64decode(file.data), file.media_type)
     if isinstance(text, list):
         text = "\n".join(str(part.get("text", "")) for part in text if isinstance(part, dict))
     if isinstance(text, str) and text.strip():

@@ -5,6 +5,7 @@ from typing import Any
 
 from statebus import Message, OpaqueBlock, ToolResultBlock, ToolUseBlock
 from statebus.errors import FormatError
+from statebus.formats._mending import is_loose_name
 from statebus.formats._wire import Json, Note, noted, other_fields, string
 from statebus.values import dump_json
 
@@ -32,10 +33,16 @@ def opaque(data: Mapping[str, Any], name: str, kind: str = "", /, **note: object
     return OpaqueBlock(kind, extra=noted(name, fields=other_fields(data, ()), **note))
 
 
-def read_call(name: str, call_id: str, text: str, extra: Json, *, custom: bool) -> ToolUseBlock:
-    if custom:
+def read_call(format: str, name: str, call_id: str, text: str, **note: object) -> ToolUseBlock:
+    """Read a call. What only a lenient server takes is noted, so that it can go back there."""
+    note |= {"empty": not text.strip(), "keep_name": is_loose_name(name)}
+    extra = noted(format, **note)
+    if note["custom"]:
         return ToolUseBlock(name, {"input": text}, id=call_id, extra=extra)
-    return ToolUseBlock(name, id=call_id, extra=extra).with_arguments(text)
+    call = ToolUseBlock(name, id=call_id, extra=extra).with_arguments(text)
+    if call.input_error:
+        return call.replace(extra=noted(format, **note, keep_arguments=True))
+    return call
 
 
 def free_text(call: ToolUseBlock) -> str:

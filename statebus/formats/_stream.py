@@ -1,34 +1,44 @@
 """Feeding any stream, sync or async, into a reply."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
 
 import anyio
-import anyio.to_thread
 from anyio.lowlevel import checkpoint
 
-from statebus import Message, Reply, ToolUseBlock, Turn
+from statebus import Message, Reply, Turn, Usage
+from statebus._threads import call_in_thread
 from statebus.errors import InvalidValueError, StreamError
-from statebus.formats._wire import as_object, located
+from statebus.formats._calls import DISCARDED, discarded
+from statebus.formats._wire import BAD_SHAPE, as_object, located
 
 Stream = Iterable[Any] | AsyncIterable[Any]
+
+logger = logging.getLogger("statebus")
 
 _END = object()
 #: Seconds that a stream gets to end, and to close, once the reply is stored.
 _GRACE = 1.0
+#: When many streams have a backlog, each turn of the loop takes this many events from every one.
+_BETWEEN_YIELDS = 8
 
 
 class Recorder(ABC):
     """Turns one provider's events into calls on a reply."""
 
     provider: ClassVar[str]
+    #: What to add to the error for a stream that ends too soon.
+    hint: ClassVar[str] = ""
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
         #: The response is whole.
         self.finished = False
+        #: The provider's code for the error that ended the stream, if it gave one.
+        self.error_code: object = None
 
     def wants_more(self) -> bool:
         return not self.finished
@@ -39,8 +49,29 @@ class Recorder(ABC):
     @abstractmethod
     async def feed(self, event: Mapping[str, Any]) -> None: ...
 
+    async def end(self, *, whole: bool) -> None:  # noqa: B027
+        """Store what had to wait for the last event. ``whole`` is false if the stream failed."""
 
-async def record_with(kind: type[Recorder], turn: Turn, stream: Stream, id: str | None) -> Message:
+    async def discard(self, parts: Iterable[Hashable], reason: str) -> None:
+        """Take back the calls in these parts. A cancellation cannot leave some of them standing."""
+        with anyio.CancelScope(shield=True):
+            for part in parts:
+                if (call := self.reply.current(part)) and call.type != DISCARDED:
+                    await self.reply.block(discarded(call, reason), part=part)
+
+    async def count(self, usage: object) -> None:
+        """Set the usage. One that cannot be counted is no reason to lose the reply."""
+        try:
+            counted = Usage.from_provider(usage)
+        except InvalidValueError as error:
+            logger.warning("reply %r is stored without this usage: %s", self.reply.id, error)
+        else:
+            await self.reply.usage(counted)
+
+
+async def record_with(
+    kind: type[Recorder], turn: Turn, stream: Stream, id: str | None, **options: Any
+) -> Message:
     if not isinstance(turn, Turn):
         raise InvalidValueError(
             f"turn: expected a Turn, from `async with session.turn()`, got {type(turn).__name__}"
@@ -48,7 +79,7 @@ async def record_with(kind: type[Recorder], turn: Turn, stream: Stream, id: str 
     source = _source(stream)
     try:
         async with turn.reply(provider=kind.provider, id=id) as reply:
-            await _feed(kind(reply), source)
+            await _feed(kind(reply, **options), source)
         if hasattr(stream, "response"):
             # An SDK reuses its connection only if the body was read to the end.
             with anyio.move_on_after(_GRACE), suppress(Exception):
@@ -60,19 +91,37 @@ async def record_with(kind: type[Recorder], turn: Turn, stream: Stream, id: str 
 
 
 async def _feed(recorder: Recorder, source: "_Async | _Sync") -> None:
+    try:
+        count = await _feed_events(recorder, source)
+    except StreamError:
+        with located("the stream"):
+            await recorder.end(whole=False)
+        raise
+    with located("the stream"):
+        await recorder.end(whole=True)
+    if not recorder.finished:
+        raise broken(f"ended after {count} events, before the response was complete{recorder.hint}")
+
+
+async def _feed_events(recorder: Recorder, source: "_Async | _Sync") -> int:
     count = 0
     while recorder.wants_more():
+        if count % _BETWEEN_YIELDS == 0:
+            await checkpoint()  # A stream that never waits must still let a cancellation in.
         try:
             event = await source.next()
         except Exception as error:
+            recorder.error_code = getattr(error, "code", None)
             raise broken(f"failed with {type(error).__name__}: {error}") from error
         if event is _END:
             break
-        with located(f"event {count} of the stream"):
+        try:
             await recorder.feed(as_object(recorder.unwrap(event), "an event"))
+        except BAD_SHAPE:
+            with located(f"event {count} of the stream"):
+                raise
         count += 1
-    if not recorder.finished:
-        raise broken(f"ended after {count} events, before the response was complete")
+    return count
 
 
 def broken(what: str) -> StreamError:
@@ -84,11 +133,6 @@ def reported(error: object) -> StreamError:
         name = error.get("code") or error.get("type") or "error"
         error = f"{name}: {error.get('message')}"
     return broken(f"reported {error!s:.1000}".rstrip("."))
-
-
-def cut_off(call: ToolUseBlock) -> ToolUseBlock:
-    """Mark a call that the model never finished, so that it is not run with what came so far."""
-    return call.replace(input={}, input_error="the reply ended before the arguments were complete")
 
 
 def _source(stream: object) -> "_Async | _Sync":
@@ -109,10 +153,8 @@ class _Async:
         self.stream = stream
         self.events = aiter(stream)
 
-    async def next(self) -> Any:
-        # A stream that never waits must still let a cancellation in.
-        await checkpoint()
-        return await anext(self.events, _END)
+    def next(self) -> Awaitable[Any]:
+        return anext(self.events, _END)
 
     async def close(self) -> None:
         for owner in _owners(self.events, self.stream):
@@ -130,9 +172,8 @@ class _Sync:
 
     async def next(self) -> Any:
         if isinstance(self.stream, list | tuple):
-            await checkpoint()
             return next(self.events, _END)
-        return await _in_thread(self._next)
+        return await call_in_thread(self._next)
 
     def _next(self) -> Any:
         try:
@@ -145,7 +186,7 @@ class _Sync:
     async def close(self) -> None:
         self.closing = True
         if hasattr(self.stream, "close") or hasattr(self.events, "close"):
-            await _in_thread(self._close)
+            await call_in_thread(self._close)
 
     def _close(self) -> None:
         for owner in _owners(self.events, self.stream):
@@ -155,8 +196,3 @@ class _Sync:
 
 def _owners(events: object, stream: object) -> list[Any]:
     return [stream] if events is stream else [events, stream]
-
-
-async def _in_thread(function: Any) -> Any:
-    limiter = anyio.CapacityLimiter(1)
-    return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)

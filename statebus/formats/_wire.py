@@ -15,7 +15,8 @@ from statebus.errors import FormatError, InvalidValueError
 ANTHROPIC = "anthropic"
 CHAT = "openai_chat"
 RESPONSES = "openai_responses"
-FORMATS = (ANTHROPIC, CHAT, RESPONSES)
+GEMINI = "gemini"
+FORMATS = (ANTHROPIC, CHAT, RESPONSES, GEMINI)
 
 Json = dict[str, Any]
 Note = Mapping[str, Any]
@@ -132,7 +133,7 @@ def checked_messages(messages: Iterable[Message]) -> list[Message]:
     return found
 
 
-def noted(name: str, **note: object) -> Json:
+def noted(name: str, /, **note: object) -> Json:
     """Return the ``extra`` that holds a note's non-empty entries. Nothing to note gives none."""
     kept = {key: value for key, value in note.items() if value}
     return {name: kept} if kept else {}
@@ -151,7 +152,7 @@ def with_fields(data: Json, note: Note, key: str = "fields") -> Json:
 
 def format_of(block: Block) -> str:
     """Name the one format in which an opaque block, a file id or a signature has a meaning."""
-    return CHAT if CHAT in block.extra else RESPONSES if RESPONSES in block.extra else ANTHROPIC
+    return next((name for name in (CHAT, RESPONSES, GEMINI) if name in block.extra), ANTHROPIC)
 
 
 def form_of(data: Mapping[str, Any], key: str) -> str | None:

@@ -3,9 +3,10 @@
 import functools
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
-from statebus import AppState, ImmutableState, Message, Plugin, on
-from statebus.errors import InvalidValueError
+from statebus import AppState, ImmutableState, Message, Plugin, Session, on
+from statebus.errors import InvalidValueError, RefusedError, SessionDeleted
 from statebus.events import Event, MessageAdded, MessageReplaced, UsageReported
 from statebus.plugins._excerpts import excerpts
 from statebus.plugins._support import EVERY_SESSION, whole_number
@@ -42,8 +43,11 @@ class AutoCompact(Plugin):
     @on(MessageAdded, MessageReplaced, UsageReported, concurrency=EVERY_SESSION)
     async def _consider(self, event: Event) -> None:
         session = self.bus.session(event.session_id)
-        if not self._is_due(await session.snapshot()):
-            return
+        with suppress(SessionDeleted):
+            if self._is_due(await session.snapshot()):
+                await self._compact(session, event.cursor)
+
+    async def _compact(self, session: Session, cursor: str) -> None:
         if self._summarize is not None:
             try:
                 await session.compact(
@@ -51,12 +55,18 @@ class AutoCompact(Plugin):
                 )
                 return
             except Exception:
+                await session.history(cursor, 1)  # Raises SessionDeleted, if that is the cause.
                 logging.getLogger("statebus").warning(
                     "the summariser failed on %r; using excerpts", session.id, exc_info=True
                 )
         # At about four bytes a token, that is an eighth of the threshold.
         size = min(max(self._threshold // 2, 200), 8000)
-        await session.compact(functools.partial(excerpts, size=size), self._keep)
+        try:
+            await session.compact(functools.partial(excerpts, size=size), self._keep)
+        except RefusedError:
+            # The refused summary's usage is an event too, which would start all this again.
+            await session.update(lambda s: s.set_variable(self.key("refused"), s.token_count))
+            raise
 
     def _is_due(self, state: ImmutableState) -> bool:
         """Whether the context is too large, and compacting would take enough out of it.
@@ -64,6 +74,9 @@ class AutoCompact(Plugin):
         This reads only the state, so that processes agree and a restart changes nothing.
         """
         if max(state.uncompacted_tokens, state.context_size or 0) < self._threshold:
+            return False
+        refused_at = state.variables.get(self.key("refused"))
+        if refused_at is not None and abs(state.token_count - refused_at) < self._threshold / 10:
             return False
         if state.summary is None:
             return True

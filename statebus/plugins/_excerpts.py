@@ -34,6 +34,8 @@ def _lines(message: Message, width: int) -> Iterator[str]:
             yield _cut(f"call: {block.name} {dump_json(block.input)}", width)
         elif isinstance(block, ToolResultBlock):
             yield _cut(f"{'error' if block.is_error else 'result'}: {block.text}", width)
+    for file in message.attachments:
+        yield _cut(f"file: {file.name or file.media_type}", width)
 
 
 def _cut(text: str, width: int) -> str:

@@ -1,29 +1,31 @@
 """One session's JSON Lines file. Everything here blocks, and runs in a thread.
 
 The file is open, and locked against other processes, only for the length of one call. An append
-names the event that it expects to be last, and does nothing if another is.
+names the event that it expects to be last, and does nothing if another is. A `ContentErased` never
+arrives by an append but with the whole log, so a file that has one has lost the text.
 """
 
-import json
 import os
 import re
 import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import IO, BinaryIO, NamedTuple
 
+from statebus._encoding import encoding_of
 from statebus.errors import FormatError, NotFoundError, StoreError
-from statebus.events import Event
+from statebus.events import ContentErased, Event
 from statebus.values import dump_json, load_json
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)\Z)[a-z0-9_][a-z0-9_-]{0,79}")
 #: JSON allows these raw, but some readers take them for line ends.
 _LINE_LIKE = re.compile("[\x85\u2028\u2029]")
 _LOCK_PATIENCE = 5.0
+_REPLACED = "replaced"
 
 
 class Mark(NamedTuple):
@@ -64,7 +66,7 @@ def append(path: Path, expected: Mark | None, events: Sequence[Event]) -> Mark |
 
     Events that begin a log take the place of what is there, which is kept under ``replaced/``.
     """
-    lines = "".join([_line(event) for event in events]).encode()
+    lines = _lines(events)
     with _explained(path), _locked(path) as file:
         mark, end = _tail(file)
         if mark != expected:
@@ -80,12 +82,84 @@ def append(path: Path, expected: Mark | None, events: Sequence[Event]) -> Mark |
     return Mark.of(events[-1])
 
 
+def new_spool(path: Path) -> IO[bytes]:
+    """Return a nameless file, of which a crash leaves nothing."""
+    import tempfile
+
+    with _explained(path):
+        return tempfile.TemporaryFile(dir=path.parent)
+
+
+def spool(path: Path, file: IO[bytes], events: Sequence[Event]) -> None:
+    """Add events to what `replace` will be given."""
+    with _explained(path):
+        file.write(_lines(events))
+
+
+def replace(path: Path, expected: Mark | None, log: IO[bytes], last: Mark) -> Mark | None:
+    """Put a whole log in the file's place, as `append` would, and keep no other copy of it."""
+    with _explained(path), _locked(path) as file:
+        mark = _tail(file)[0]
+        if mark != expected:
+            return mark
+        if not _may_be_of(path, last.log_id):
+            _set_aside(path, file)
+        _remove_copies(path, last.log_id)
+        log.seek(0)
+        if sys.platform == "win32":  # No file that is open can be replaced there.
+            file.truncate(0)
+            shutil.copyfileobj(log, file)
+            return last
+        with _next(path).open("wb") as new:
+            shutil.copymode(path, _next(path))
+            shutil.copyfileobj(log, new)
+            new.flush()
+            os.fsync(new.fileno())
+        _next(path).replace(path)
+    return last
+
+
+def cut(path: Path, notice: ContentErased) -> None:
+    """End the file before the first erased event, since the log's new form cannot be read."""
+    with _explained(path):
+        if not path.exists():
+            _remove_copies(path, notice.log_id)
+            return
+        with _locked(path) as file:
+            _remove_copies(path, notice.log_id)
+            last = _tail(file)[0]
+            if _may_be_of(path, notice.log_id) and (last is None or last.seq < notice.seq):
+                end = file.seek(0)
+                while (mark := _mark_in(file.readline())) and mark.seq < notice.first_seq:
+                    end = file.tell()
+                file.truncate(end)
+
+
+def remove(path: Path, spared: str | None) -> None:
+    """Remove the file and its copies under ``replaced/``, but for those of the log ``spared``."""
+
+    def is_spared(mark: Mark | None) -> bool:
+        return mark is not None and mark.log_id == spared
+
+    with _explained(path):
+        if path.exists():
+            with _locked(path) as file:
+                _next(path).unlink(missing_ok=True)
+                if is_gone := not is_spared(_tail(file)[0]):
+                    file.truncate(0)  # For a process that has it open, and waits for the lock.
+            if is_gone:
+                path.unlink(missing_ok=True)
+        for copy in _copies(path):
+            if not is_spared(last_mark(copy)):
+                copy.unlink(missing_ok=True)
+
+
 def read(path: Path) -> list[Event]:
     with _explained(path):
         if not path.exists():
             raise NotFoundError(f"there is no log at {str(path)!r}; check the folder and the id")
         data = path.read_bytes()
-    if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
+    if not (encoding := encoding_of(data, is_json=True)).startswith("utf-8"):
         data = data.decode(encoding, "replace").encode()  # An editor has saved it as UTF-16.
     events = []
     for number, line in enumerate(data.splitlines(keepends=True), 1):
@@ -96,6 +170,35 @@ def read(path: Path) -> list[Event]:
             if line.endswith((b"\n", b"\r")):  # A torn line has no line end.
                 raise FormatError(f"{path}, line {number}: {error}; mend that line") from None
     return events
+
+
+def _next(path: Path) -> Path:
+    """Where a file's new form is written, under that file's lock. A crash may leave it."""
+    return path.with_suffix(".next")
+
+
+def _copies(path: Path) -> list[Path]:
+    with suppress(FileNotFoundError), os.scandir(path.parent / _REPLACED) as entries:
+        return [Path(one) for one in entries if one.name.startswith(f"{path.stem}.")]
+    return []
+
+
+def _remove_copies(path: Path, log_id: str) -> None:
+    _next(path).unlink(missing_ok=True)
+    for copy in _copies(path):
+        if _may_be_of(copy, log_id):
+            copy.unlink(missing_ok=True)
+
+
+def _may_be_of(path: Path, log_id: str) -> bool:
+    """Say whether a file holds that log, or nothing that can be read."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return next((mark.log_id == log_id for mark in map(_mark_in, file) if mark), True)
+    return False
+
+
+def _lines(events: Sequence[Event]) -> bytes:
+    return "".join([_line(event) for event in events]).encode()
 
 
 def _line(event: Event) -> str:
@@ -135,8 +238,7 @@ def _mark_in(line: bytes) -> Mark | None:
 
 
 def _set_aside(path: Path, file: BinaryIO) -> None:
-    # A copy, because a rename would leave other processes waiting on the lock of the wrong file.
-    folder = path.parent / "replaced"
+    folder = path.parent / _REPLACED
     folder.mkdir(exist_ok=True)
     name = f"{path.stem}.{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}.{os.urandom(4).hex()}"
     file.seek(0)
@@ -161,16 +263,23 @@ def _explained(path: Path) -> Iterator[None]:
 def _locked(path: Path) -> Iterator[BinaryIO]:
     """Open the file under a lock, which closing it releases, as does the death of the process."""
     deadline = time.monotonic() + _LOCK_PATIENCE
-    with path.open("a+b") as file:
-        while True:
-            try:
-                _lock(file)
-                break
-            except (BlockingIOError, PermissionError):
-                if time.monotonic() > deadline:
-                    raise TimeoutError("another process keeps it locked") from None
-                time.sleep(0.002)
-        yield file
+    while True:
+        with path.open("a+b") as file:
+            if _take(file, path):
+                yield file
+                return
+        if time.monotonic() > deadline:
+            raise TimeoutError("another process keeps it locked")
+        time.sleep(0.002)
+
+
+def _take(file: BinaryIO, path: Path) -> bool:
+    """Try to lock the file, which another process may have replaced since it was opened."""
+    try:
+        _lock(file)
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except (BlockingIOError, PermissionError, FileNotFoundError):
+        return False
 
 
 def _lock(file: BinaryIO) -> None:

@@ -5,13 +5,14 @@ from typing import Any
 
 from statebus import Message, Plugin, Task, ToolResultBlock, ToolUseBlock, Usage, on
 from statebus.errors import InvalidValueError
-from statebus.events import Event
+from statebus.events import ContentErased, Event
 from statebus.plugins._support import whole_number
 
 #: Fields of core events that hold names and numbers. Any other, even a future one, is content.
 _PLAIN = (
     *("turn_id", "reply_id", "message_id", "key", "kind", "index", "iteration", "status"),
     *("outcome", "tokens", "duration", "deleted", "dropped", "pinned", "through"),
+    *("mode", "call_key", "child_id", "message_ids"),
 )
 _DESCRIBED = ("message", "summary", "call", "result", "task", "usage")
 _NOT_IN_LINE = ("type", "at", "cursor")
@@ -38,7 +39,7 @@ class EventLogger(Plugin):
         self._level = whole_number(level, "level", 1)
         self._content = content
 
-    @on()
+    @on(Event, ContentErased)
     def _log(self, event: Event) -> None:
         if not self._logger.isEnabledFor(self._level):
             return

@@ -47,12 +47,14 @@ class TurnSpans:
                 self._reply = event, span
             case MessageAdded(message=message):
                 if self._reply and self._reply[0].reply_id == message.id:
-                    self._reply[1].set_attributes(_response_attributes(message))
-                    self._end_reply(event.at, "interrupted" if message.interrupted else None)
+                    self._finish_reply(message, event.at)
             case ReplyDropped():
                 self._end_reply(event.at, None)
             case ToolStarted() | ToolStatusChanged(status="submitted"):
                 self._start_tool(event.call, event.at)
+            case ToolStatusChanged(status="allowed", call=call) if call.key in self._tools:
+                # It was cut off and is safe to retry. The next try gets a span of its own.
+                _finish(self._tools.pop(call.key), event.at, "interrupted")
             case ToolExecuted(call=call, result=result):
                 self._start_tool(call, event.at - timedelta(seconds=event.duration))
                 error = (result.error_type or "error") if result.is_error else None
@@ -83,6 +85,17 @@ class TurnSpans:
             names = {"gen_ai.tool.name": call.name, "gen_ai.tool.call.id": call.id}
             self._tools[call.key] = self._start(call.name, {_OPERATION: "execute_tool"} | names, at)
 
+    def _finish_reply(self, message: Message, at: datetime) -> None:
+        assert self._reply is not None
+        started, span = self._reply
+        if started.source.model is None and message.source.model:
+            # A recorded stream names its model only after the reply has started.
+            self._reply = started.replace(source=message.source), span
+            span.update_name(f"chat {message.source.model}")
+            span.set_attributes(model_attributes(message.source))
+        span.set_attributes(_response_attributes(message))
+        self._end_reply(at, "interrupted" if message.interrupted else None)
+
     def _end_reply(self, at: datetime, error: str | None) -> None:
         if self._reply is not None:
             (started, span), self._reply = self._reply, None
@@ -106,6 +119,8 @@ def _response_attributes(message: Message) -> dict[str, str | int | list[str]]:
         found["gen_ai.usage.input_tokens"] = usage.input_tokens
         found["gen_ai.usage.output_tokens"] = usage.output_tokens
         found["gen_ai.usage.cache_read.input_tokens"] = usage.cache_read_tokens
+        found["gen_ai.usage.cache_write.input_tokens"] = usage.cache_write_tokens
+        # The conventions' earlier name for it, which dashboards may still read.
         found["gen_ai.usage.cache_creation.input_tokens"] = usage.cache_write_tokens
         found["gen_ai.usage.reasoning.output_tokens"] = usage.reasoning_tokens
     return found

@@ -9,6 +9,7 @@ import attrs
 from statebus import Plugin, Usage
 from statebus.errors import InvalidValueError, NotFoundError, SessionDeleted
 from statebus.events import (
+    BranchSwitched,
     Event,
     MessageAdded,
     MessageRemoved,
@@ -18,7 +19,7 @@ from statebus.events import (
 )
 from statebus.plugins._support import EVERY_SESSION, Recent, whole_number
 
-_EDITS = (MessageReplaced, MessageRemoved, Rewound, StateReset)
+_EDITS = (MessageReplaced, MessageRemoved, Rewound, BranchSwitched, StateReset)
 
 
 @attrs.frozen
@@ -34,7 +35,8 @@ class TokenCounter(Plugin):
     """Gives each session's token totals, and says when a transcript outgrows ``budget``.
 
     ``on_budget(session_id, total)``, plain or async, is called once for each write that takes the
-    total from within the budget to over it, in the process that made the write.
+    total from within the budget to over it, in the process that made the write. What a fork
+    or a restore copies is no such write.
     """
 
     def __init__(
@@ -59,6 +61,8 @@ class TokenCounter(Plugin):
             self.bus.subscribe(self._check_budget, concurrency=EVERY_SESSION)
 
     async def _check_budget(self, event: Event) -> None:
+        if event.copied:
+            return
         before = self._marks.take((event.session_id, event.log_id, event.seq - 1))
         after = None if isinstance(event, _EDITS) else before
         # A session that has been deleted meanwhile is over no budget.
@@ -66,7 +70,7 @@ class TokenCounter(Plugin):
             if isinstance(event, MessageAdded):
                 after = await self._total_after(event) if before is None else before + event.tokens
                 before = after - event.tokens
-            elif isinstance(event, MessageReplaced):
+            elif isinstance(event, MessageReplaced | BranchSwitched):
                 if before is None:
                     before = await self._total_at(event.session_id, event.seq - 1)
                 after = await self._total_after(event)

@@ -1,7 +1,7 @@
 """Spans and metrics, named by OpenTelemetry's GenAI conventions. Needs the ``otel`` extra."""
 
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from statebus import Message, Plugin, Source, Usage, on
 from statebus.errors import SessionDeleted, SetupError
@@ -9,12 +9,12 @@ from statebus.events import (
     Compacted,
     Event,
     MessageAdded,
+    SessionRemoved,
     StateReset,
     TurnEnded,
     TurnStarted,
     UsageReported,
 )
-from statebus.plugins._support import Recent
 
 try:
     from opentelemetry import metrics, trace
@@ -26,9 +26,6 @@ except ImportError as error:
     ) from error
 
 __all__ = ["OpenTelemetry"]
-
-#: No commit takes this long, so an older event has been copied from another log.
-_FRESH = timedelta(minutes=1)
 
 
 class OpenTelemetry(Plugin):
@@ -60,10 +57,6 @@ class OpenTelemetry(Plugin):
             explicit_bucket_boundaries_advisory=[0.01 * 2**power for power in range(14)],
         )
         self._turns: dict[str, TurnSpans] = {}
-        self._seen: Recent[object, bool] = Recent(4096)
-
-    async def start(self) -> None:
-        self._since = datetime.now(UTC)
 
     async def stop(self) -> None:
         for turn in list(self._turns.values()):
@@ -71,6 +64,8 @@ class OpenTelemetry(Plugin):
 
     @on()
     def _trace(self, event: Event) -> None:
+        if event.copied:
+            return
         self._count_tokens(event)
         turn = self._turns.get(event.session_id)
         if turn and (isinstance(event, TurnStarted) or event.log_id != turn.started.log_id):
@@ -79,9 +74,15 @@ class OpenTelemetry(Plugin):
             self._end_with(turn, event)
         elif turn:
             turn.add(event)
-        if isinstance(event, TurnStarted) and self._is_new(event, event.turn_id):
+        if isinstance(event, TurnStarted):
             turn = TurnSpans(self._tracer, self._durations, event, self._agent_name)
             self._turns[event.session_id] = turn
+
+    @on(SessionRemoved)
+    def _removed(self, notice: SessionRemoved) -> None:
+        turn = self._turns.get(notice.session_id)
+        if turn is not None and turn.started.log_id == notice.log_id:
+            self._end(turn, "deleted")
 
     @on(TurnStarted)
     async def _guard(self, event: TurnStarted) -> None:
@@ -91,13 +92,14 @@ class OpenTelemetry(Plugin):
             self.bus.spawn(self._await_end, turn)
 
     async def _await_end(self, turn: TurnSpans) -> None:
-        """End the spans if a deletion or another process ends the turn: no handler hears that."""
+        """End the spans if another process ends the turn or deletes it: no handler hears that."""
         session = self.bus.session(turn.started.session_id)
         with suppress(SessionDeleted):
             async with session.follow(turn.started.cursor) as feed:
                 async for item in feed:
-                    if not isinstance(item, Event):
-                        break  # A snapshot: the turn's log is gone.
+                    # A snapshot of the same log follows an erasure.
+                    if item.cursor.rpartition(".")[0] != turn.started.log_id:
+                        break
                     if isinstance(item, TurnEnded | StateReset):
                         if self._is_open(turn):
                             # If the commit is this bus's own, let it reach `_trace` first.
@@ -133,15 +135,6 @@ class OpenTelemetry(Plugin):
             case _:
                 return
         usage: Usage | None = spender.usage
-        if usage is not None and self._is_new(event, (usage.input_tokens, usage.output_tokens)):
+        if usage is not None:
             for kind, count in ("input", usage.input_tokens), ("output", usage.output_tokens):
                 self._tokens.record(count, model_attributes(source) | {"gen_ai.token.type": kind})
-
-    def _is_new(self, event: Event, detail: object) -> bool:
-        """Tell an event that has just happened from the copy that a fork or a restore publishes."""
-        if event.at < max(self._since, datetime.now(UTC) - _FRESH):
-            return False
-        key = (event.seq, event.at, detail)
-        seen = self._seen.take(key)
-        self._seen.put(key, True)
-        return not seen

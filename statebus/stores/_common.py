@@ -30,8 +30,8 @@ def needs_extra(extra: str, driver: str) -> Iterator[None]:
         ) from error
 
 
-def check_format(found: object, where: str) -> None:
-    """Refuse stored data whose format version is not ours."""
+def check_format(found: object, where: str) -> int:
+    """Return a stored format version, or refuse one that is garbled or newer than ours."""
     if not re.fullmatch(r"[1-9][0-9]{0,8}", str(found)):
         raise StoreError(
             f"{where} has no readable statebus format version (found {found!r:.40}). It is "
@@ -42,6 +42,7 @@ def check_format(found: object, where: str) -> None:
             f"{where} is in format {found}, and this statebus reads format {FORMAT_VERSION}. "
             "Nothing was changed. Upgrade statebus to open it."
         )
+    return int(str(found))
 
 
 def parse_position(after: str | None) -> int:

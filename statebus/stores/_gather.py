@@ -1,11 +1,10 @@
 """Letting reads that wait for a connection share one round trip."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic
 
 from statebus.errors import StateBusError, StoreUnavailableError
-from statebus.stores._pool import L, Pool
+from statebus.stores._pool import Answer, L, Pool
 
 #: A session id, and the first and last seq that are wanted.
 Range = tuple[str, int, int]
@@ -14,28 +13,36 @@ _MOST_READS = 32
 
 
 class Reads(Generic[L]):
-    """A read joins only a request that has not been sent, so its answer is never out of date."""
+    """A read joins only a request that has not been sent, so its answer is never out of date.
+
+    To bound the size of a reply, ``fetch`` may answer only the first few ranges, though never none.
+    The others then join a later request.
+    """
 
     def __init__(
         self, pool: Pool[L], fetch: Callable[[L, Sequence[Range]], Awaitable[list[Any]]]
     ) -> None:
         self._pool = pool
         self._fetch = fetch
-        self._unsent: tuple[list[Range], asyncio.Task[list[Any] | StateBusError]] | None = None
+        self._unsent: tuple[list[Range], Answer[list[Any]]] | None = None
 
     async def read(self, wanted: Range) -> Any:
         """Return what ``fetch`` gave for this range."""
-        if not self._unsent or len(self._unsent[0]) == _MOST_READS or self._unsent[1].done():
-            self._begin()
-        assert self._unsent is not None
-        ranges, task = self._unsent
-        place = len(ranges)
-        ranges.append(wanted)
-        try:
-            return (await self._pool.outcome(task))[place]
-        except StateBusError as error:
-            if len(ranges) == 1 or isinstance(error, StoreUnavailableError):
-                raise
+        while True:
+            if not self._unsent or len(self._unsent[0]) == _MOST_READS or self._unsent[1].done():
+                self._begin()
+            assert self._unsent is not None
+            ranges, answer = self._unsent
+            place = len(ranges)
+            ranges.append(wanted)
+            try:
+                found = await self._pool.outcome(answer)
+            except StateBusError as error:
+                if len(ranges) == 1 or isinstance(error, StoreUnavailableError):
+                    raise
+                break
+            if place < len(found):
+                return found[place]
         # The fault may lie with another session.
         return (await self._pool.run(lambda link: self._fetch(link, [wanted])))[0]
 
@@ -50,6 +57,6 @@ class Reads(Generic[L]):
             seal()
             return self._fetch(link, ranges)
 
-        task = self._pool.start(send)
-        task.add_done_callback(seal)
-        self._unsent = ranges, task
+        answer = self._pool.start(send)
+        answer.add_done_callback(seal)
+        self._unsent = ranges, answer

@@ -1,8 +1,11 @@
 """Connections to a database server, for both asyncio drivers.
 
 Every request is one round trip with a deadline. It runs in a task that the pool owns, so a
-cancelled caller neither waits for the server nor spoils a connection. The drivers' own pools do not
-serve here: a writer must learn whether a failed request was ever sent, and why a connection failed.
+cancelled caller neither waits for the server nor spoils a connection. At the deadline the caller
+gets its error at once, but the task keeps its place in the pool until the request has been ended.
+
+The drivers' own pools do not serve here: a writer must learn whether a failed request was ever
+sent, and why a connection failed.
 """
 
 import asyncio
@@ -26,6 +29,8 @@ from statebus.stores._common import on_asyncio
 from statebus.stores._url import ServerUrl
 
 T = TypeVar("T")
+#: Where the result of a request arrives, or its error. It is cancelled if the pool closes first.
+Answer = asyncio.Future[T | StateBusError]
 
 
 class Link(ABC):
@@ -37,11 +42,11 @@ class Link(ABC):
 
     @abstractmethod
     def sever(self) -> None:
-        """Make the request that is under way fail now."""
+        """Make the request that is under way fail now. A second call also cuts `close` short."""
 
     @abstractmethod
     async def close(self) -> None:
-        """Disconnect without waiting for the server."""
+        """Disconnect. This waits only for the server to hear that a severed request has ended."""
 
 
 L = TypeVar("L", bound=Link)
@@ -64,10 +69,6 @@ class Server(ABC, Generic[L]):
 
 class _Lost(Exception):
     """Contact was lost after a request may have been sent."""
-
-    def __init__(self, reason: str, timed_out: bool) -> None:
-        super().__init__(reason)
-        self.timed_out = timed_out
 
 
 class Pool(Generic[L]):
@@ -102,20 +103,21 @@ class Pool(Generic[L]):
 
     def start(
         self, request: Callable[[L], Awaitable[T]], *, commits: bool = False, order: Hashable = None
-    ) -> asyncio.Task[T | StateBusError]:
+    ) -> Answer[T]:
         """Begin what `run` does. Any number of callers may wait for its `outcome`."""
         if self._closed:
             raise self._closed_error()
-        task = asyncio.create_task(self._serve(request, commits, self._latest.get(order)))
+        answer: Answer[T] = asyncio.get_running_loop().create_future()
+        task = asyncio.create_task(self._serve(request, commits, self._latest.get(order), answer))
         self._tasks[task] = None
         if order is not None:
             self._latest[order] = task
-        task.add_done_callback(lambda _: self._forget(task, order))
-        return task
+        task.add_done_callback(lambda _: self._forget(task, order, answer))
+        return answer
 
-    async def outcome(self, task: asyncio.Task[T | StateBusError]) -> T:
-        await asyncio.wait([task])
-        outcome = self._closed_error() if task.cancelled() else task.result()
+    async def outcome(self, answer: Answer[T]) -> T:
+        await asyncio.wait([answer])
+        outcome = self._closed_error() if answer.cancelled() else answer.result()
         if isinstance(outcome, StateBusError):
             raise copy.copy(outcome)
         return outcome
@@ -133,39 +135,49 @@ class Pool(Generic[L]):
                         (task.cancel if link is None else link.sever)()
                 grace = 0.05
 
-    def _forget(self, task: asyncio.Task[Any], order: Hashable) -> None:
+    def _forget(self, task: asyncio.Task[Any], order: Hashable, answer: Answer[Any]) -> None:
+        answer.cancel()
         del self._tasks[task]
         if self._latest.get(order) is task:
             del self._latest[order]
 
     async def _serve(
-        self, request: Callable[[L], Awaitable[T]], commits: bool, after: asyncio.Task[Any] | None
-    ) -> T | StateBusError:
-        # Errors are made here and raised elsewhere, so that none is chained to a driver's.
-        if after is not None:
-            await asyncio.wait([after])
-        for _ in range(2):
-            try:
-                return await self._attempt(request)
-            except _Lost as error:
-                reason, final = str(error), commits or error.timed_out or self._closed
-            except Exception as error:
-                return self._explain(error)
-            await self._drop_idle()
-            if final or not self._reconnect:
-                break
-        if not commits:
-            return self._unavailable(reason)
-        return CommitUnknownError(
-            f"Lost contact with {self._server.url} during a commit: {reason}. The write is whole "
-            "or absent: read the session to see which."
-        )
+        self,
+        request: Callable[[L], Awaitable[T]],
+        commits: bool,
+        after: asyncio.Task[Any] | None,
+        answer: Answer[T],
+    ) -> None:
+        def reply(outcome: T | StateBusError) -> None:
+            if not answer.done():
+                answer.set_result(outcome)
 
-    async def _attempt(self, request: Callable[[L], Awaitable[T]]) -> T:
+        def timed_out() -> None:
+            reply(self._lost(self._reason(TimeoutError()), commits))
+
+        # Errors are made here and raised elsewhere, so that none is chained to a driver's.
+        if after is not None and not (await asyncio.wait([after], timeout=self._server.timeout))[0]:
+            reply(self._explain(TimeoutError()))
+            await asyncio.wait([after])  # The next request in this order must not overtake it.
+        may_repeat = self._reconnect and not commits
+        while not answer.done():
+            try:
+                reply(await self._attempt(request, timed_out))
+            except _Lost as error:
+                await self._drop_idle()
+                if not may_repeat or self._closed:
+                    reply(self._lost(str(error), commits))
+                may_repeat = False
+            except Exception as error:
+                reply(self._explain(error))
+
+    async def _attempt(
+        self, request: Callable[[L], Awaitable[T]], timed_out: Callable[[], None]
+    ) -> T:
         async with asyncio.timeout(self._server.timeout):
             await self._slots.acquire()
         try:
-            return await self._send(await self._link(), request)
+            return await self._send(await self._link(), request, timed_out)
         finally:
             self._slots.release()
 
@@ -179,28 +191,36 @@ class Pool(Generic[L]):
         with anyio.fail_after(self._server.timeout):
             return await self._server.connect()
 
-    async def _send(self, link: L, request: Callable[[L], Awaitable[T]]) -> T:
-        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    async def _send(
+        self, link: L, request: Callable[[L], Awaitable[T]], timed_out: Callable[[], None]
+    ) -> T:
+        sound = severed = False
+
+        def give_up() -> None:
+            nonlocal severed
+            severed = True
+            timed_out()
+            link.sever()
+
+        task = asyncio.current_task()
         assert task is not None
         self._tasks[task] = link
-        timer = loop.call_later(self._server.timeout, link.sever)
-        sound = False
+        timer = asyncio.get_running_loop().call_later(self._server.timeout, give_up)
         try:
             result = await request(link)
-            sound = True
+            sound = not severed
             return result
         except Exception as error:
             if isinstance(error, StateBusError | UnicodeError) or self._server.refusal(error):
                 raise
-            timed_out = loop.time() >= timer.when() - 0.02
-            raise _Lost(self._reason(TimeoutError() if timed_out else error), timed_out) from None
+            raise _Lost(self._reason(error)) from None
         finally:
             timer.cancel()
-            self._tasks[task] = None
             if sound and not self._closed:
                 self._idle.append(link)
             else:
                 await link.close()
+            self._tasks[task] = None
 
     async def _drop_idle(self) -> None:
         while self._idle:
@@ -221,6 +241,14 @@ class Pool(Generic[L]):
         if isinstance(error, TimeoutError):
             return f"no answer in time (timeout={self._server.timeout:g})"
         return self._server.url.scrub(error)
+
+    def _lost(self, reason: str, commits: bool) -> StoreError:
+        if not commits:
+            return self._unavailable(reason)
+        return CommitUnknownError(
+            f"Lost contact with {self._server.url} during a commit: {reason}. The write is whole "
+            "or absent: read the session to see which."
+        )
 
     def _unavailable(self, reason: str) -> StoreUnavailableError:
         return StoreUnavailableError(

@@ -3,13 +3,16 @@
 All who watch one session with the same `Show` share a channel, which folds and encodes each event
 once and keeps the latest frames. A viewer has only a position. One that is further back than the
 channel remembers, because it is resuming or slow, reads the log until it has caught up.
+
+An erasure makes the channel forget its frames, and whoever is behind it gets a snapshot. That takes
+the place of the event, so no client can be past an erasure and still hold what it erased.
 """
 
 import asyncio
 import functools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import anyio
 import anyio.lowlevel
@@ -17,19 +20,26 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from statebus import ImmutableState, Session, Snapshot, StateBus
-from statebus.errors import SessionDeleted, StoreError
-from statebus.events import Event
-from statebus.web._http import check_positive, check_show, logger
-from statebus.web._show import Show, shown_event
-from statebus.web._sse import CHUNK, HEARTBEAT, SEND_TIMEOUT, Stream, Write, frame
+from statebus._cursors import parse_cursor, resume_point
+from statebus.errors import CorruptLogError, NotFoundError, SessionDeleted, StoreError
+from statebus.events import ContentErased, Event
+from statebus.web._http import (
+    check_flag,
+    check_function,
+    check_positive,
+    check_show,
+    logger,
+    says_yes,
+)
+from statebus.web._show import Show, hidden_event, repeats_hidden, shown_event
+from statebus.web._sse import CHUNK, HEARTBEAT, RETRY, SEND_TIMEOUT, Stream, Write, frame
 from statebus.web._view import patch, view
 
 _KEEP_FRAMES = 1024
 _KEEP_BYTES = 2**20
 _REPLAY_PAGE = 128
-_RETRY = b"retry: 1000\n"
-_POSITION = re.compile(r"(?:.*\.)?([0-9]{1,18})")
-_CHANNELS: dict[tuple[StateBus, str, Show], "_Channel"] = {}
+
+_CHANNELS: dict[tuple[StateBus, str, Show, bool], "_Channel"] = {}
 
 
 def event_stream(
@@ -38,46 +48,57 @@ def event_stream(
     session_id: str,
     *,
     show: Show | None = None,
+    recover: bool = True,
     heartbeat: float = HEARTBEAT,
     send_timeout: float = SEND_TIMEOUT,
+    is_allowed: Callable[[], bool | Awaitable[bool]] | None = None,
 ) -> Response:
     """Return the response of ``GET /sessions/{id}/events``, for a route of your own.
 
     The route decides who may read. A silent stream gets a comment every ``heartbeat`` seconds, and
-    a client that takes nothing for ``send_timeout`` seconds is dropped.
+    a client that takes nothing for ``send_timeout`` seconds is dropped. With ``recover``, a turn
+    whose process has died is ended. ``is_allowed()``, plain or async, is asked every ``heartbeat``
+    seconds, and a false answer ends the stream.
     """
     # A browser that reconnects sends the header along with the URL that it first opened.
     after = request.headers.get("last-event-id") or request.query_params.get("after", "")
+    check_function(is_allowed, "is_allowed")
+    show, recover = check_show(show), check_flag(recover, "recover")
     return Stream(
-        functools.partial(_watch, bus, session_id, check_show(show), after),
+        functools.partial(_watch, bus, session_id, show, recover, after),
         check_positive(heartbeat, "heartbeat"),
         check_positive(send_timeout, "send_timeout"),
+        is_allowed=is_allowed and functools.partial(says_yes, is_allowed),
     )
 
 
 def _log_of(cursor: str) -> str:
-    return cursor.rpartition(".")[0]
+    return parse_cursor(cursor)[0]
 
 
 def _step(state: ImmutableState, event: Event, show: Show) -> tuple[ImmutableState, bytes]:
     after = state.apply(event)
-    data = shown_event(event, show)
+    data = hidden_event(event) if repeats_hidden(event, after, show) else shown_event(event, show)
     if "." not in event.type:  # A plugin's event changes nothing, and may have such a field.
         data["patch"] = patch(state, after, event, show)
     return after, frame(data, event.cursor)
 
 
 class _Channel:
-    """``frames`` are those of the events after seq ``base``, up to ``seq``."""
+    """``frames`` are those of the events after seq ``base``, up to ``seq``.
 
-    def __init__(self, session: Session, state: ImmutableState, show: Show) -> None:
+    ``erased_at`` is the seq of the latest erasure that the channel or a viewer has come across.
+    """
+
+    def __init__(self, session: Session, state: ImmutableState, show: Show, recover: bool) -> None:
         self.session = session
+        self.recover = recover
         self.show = show
         self.state = state
         self.base = self.seq = state.seq
         self.frames: list[bytes] = []
-        self.viewers = 0
-        self.ended = False
+        self.viewers = self.erased_at = 0
+        self.ended = self.diverged = False
         self.moved = asyncio.Event()  # anyio's makes each waiter allocate more, for each event.
         self.scope = anyio.CancelScope()
         self._size = 0
@@ -87,17 +108,21 @@ class _Channel:
     async def run(self) -> None:
         try:
             with self.scope:
-                async with self.session.follow(self.state.cursor) as feed:
+                async with self.session.follow(self.state.cursor, recover=self.recover) as feed:
                     async for event in feed:
-                        if isinstance(event, Snapshot):
+                        if isinstance(event, ContentErased):
+                            await self._start_again(event)
+                        elif not isinstance(event, Snapshot):
+                            self._add(event)
+                        elif event.cursor != self.state.cursor:
                             break
-                        self._add(event)
                         if not event.seq % _REPLAY_PAGE:
                             await anyio.lowlevel.checkpoint()
-        except SessionDeleted:
+        except (SessionDeleted, NotFoundError):
             pass  # Clients reconnect, and get a snapshot of whatever is there by then.
         except StoreError as error:
             logger.warning("cannot follow session %r: %s", self.session.id, error)
+            self.diverged, self._snapshot = isinstance(error, CorruptLogError), ("", b"")
         finally:
             self.ended = True
             self.moved.set()
@@ -111,13 +136,28 @@ class _Channel:
         while len(self.frames) > _KEEP_FRAMES or (self._size > _KEEP_BYTES and self.frames[16:]):
             self._size -= len(self.frames.pop(0))
             self.base += 1
+        self._wake()
+
+    async def _start_again(self, erasure: Event) -> None:
+        """The feed's own snapshot is not enough: one that began at seq 0 may give none."""
+        self.frames, self._size, self.base = [], 0, self.seq
+        self._snapshot, self._chunk = ("", b""), (-1, -1, -1, b"")
+        self.erased_at = erasure.seq
+        state = await self.session.snapshot(erasure.seq)
+        if state.cursor != erasure.cursor:
+            raise SessionDeleted(f"session {self.session.id!r} was deleted")
+        self.state = state
+        self.base = self.seq = state.seq
+        self._wake()
+
+    def _wake(self) -> None:
         self.moved.set()
         self.moved = asyncio.Event()
 
     def snapshot(self, state: ImmutableState) -> bytes:
         if self._snapshot[0] != state.cursor:
             data = {"type": "snapshot", "seq": state.seq, "state": view(state, self.show)}
-            self._snapshot = state.cursor, _RETRY + frame(data, state.cursor)
+            self._snapshot = state.cursor, RETRY + frame(data, state.cursor)
         return self._snapshot[1]
 
     def after(self, seq: int) -> tuple[int, bytes]:
@@ -133,11 +173,11 @@ class _Channel:
 
 
 @contextmanager
-def _join(bus: StateBus, state: ImmutableState, show: Show) -> Iterator[_Channel]:
-    key = (bus, state.session_id, show)
+def _join(bus: StateBus, state: ImmutableState, show: Show, recover: bool) -> Iterator[_Channel]:
+    key = (bus, state.session_id, show, recover)
     channel = _CHANNELS.get(key)
     if channel is None or channel.ended or _log_of(channel.state.cursor) != _log_of(state.cursor):
-        channel = _Channel(bus.session(state.session_id), state, show)
+        channel = _Channel(bus.session(state.session_id), state, show, recover)
         bus.spawn(channel.run)
         _CHANNELS[key] = channel
     channel.viewers += 1
@@ -151,35 +191,44 @@ def _join(bus: StateBus, state: ImmutableState, show: Show) -> Iterator[_Channel
                 del _CHANNELS[key]
 
 
-def _resume_point(after: str, state: ImmutableState) -> int | None:
-    """Return the seq that a cursor or a seq names, if the log of ``state`` has it."""
-    found = _POSITION.fullmatch(after)
-    if found is None or int(found[1]) > state.seq:
-        return None
-    fits = "." not in after or after == ".0" or _log_of(after) == _log_of(state.cursor)
-    return int(found[1]) if fits else None
-
-
-async def _watch(bus: StateBus, session_id: str, show: Show, after: str, write: Write) -> None:
+async def _watch(
+    bus: StateBus, session_id: str, show: Show, recover: bool, after: str, write: Write
+) -> None:
     state = await bus.session(session_id).snapshot()
-    with _join(bus, state, show) as channel:
-        seq = _resume_point(after, state)
+    with _join(bus, state, show, recover) as channel:
+        position = int(after) if re.fullmatch("[0-9]{1,18}", after) else after
+        seq = resume_point(position, *parse_cursor(state.cursor))
         if seq is None:
             seq = state.seq
             await write(channel.snapshot(state))
         else:
-            await write(_RETRY + b"\n")
+            await write(RETRY + b"\n")
+        head = state.seq
         del state  # A connection can last for days, and must not keep an old state alive.
         while True:
-            if seq < channel.base:
+            # Until the channel is this far, what it holds may have been erased by another process.
+            is_current = channel.seq >= max(head, channel.erased_at)
+            if is_current and seq < channel.erased_at:
+                seq = channel.seq
+                await write(channel.snapshot(channel.state))
+            elif is_current and seq < channel.base:
                 seq = await _replay(channel, seq, write)
-            elif seq < channel.seq:
+            elif is_current and seq < channel.seq:
                 seq, data = channel.after(seq)
                 await write(data)
             elif channel.ended:
+                if channel.diverged:
+                    # The store may have lost events that the viewer has, and used their seqs again.
+                    await write(channel.snapshot(await _what_is_left(channel.session)))
                 return
             else:
                 await channel.moved.wait()
+
+
+async def _what_is_left(session: Session) -> ImmutableState:
+    with suppress(CorruptLogError):  # The first read to meet lost writes raises.
+        return await session.snapshot()
+    return await session.snapshot()
 
 
 async def _replay(channel: _Channel, seq: int, write: Write) -> int:
@@ -191,6 +240,10 @@ async def _replay(channel: _Channel, seq: int, write: Write) -> int:
             raise SessionDeleted(f"session {session.id!r} was deleted")
         chunk = bytearray()
         for event in events:
+            if isinstance(event, ContentErased):
+                channel.erased_at = max(channel.erased_at, event.seq)
+            if seq < channel.erased_at:
+                return seq
             state, data = _step(state, event, channel.show)
             chunk += data
             if len(chunk) >= CHUNK or event is events[-1]:

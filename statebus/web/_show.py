@@ -7,11 +7,13 @@ import attrs
 
 from statebus import (
     Block,
+    ImmutableState,
     Message,
     OpaqueBlock,
     Task,
     ThinkingBlock,
     ToolResultBlock,
+    ToolUseBlock,
     Usage,
     events,
 )
@@ -22,14 +24,18 @@ from statebus.values import to_json_data
 Json = dict[str, Any]
 
 
-def _names(value: bool | Iterable[str]) -> bool | frozenset[str]:
+def names_or_flag(value: bool | Iterable[str], name: str) -> bool | frozenset[str]:
     if isinstance(value, bool):
         return value
     if isinstance(value, Iterable) and not isinstance(value, str):
         names = frozenset(value)
         if all(isinstance(name, str) for name in names):
             return names
-    raise InvalidValueError(f"Show: expected True, False or a list of names, got {value!r:.80}")
+    raise InvalidValueError(f"{name}: expected True, False or a list of names, got {value!r:.80}")
+
+
+def _names(value: bool | Iterable[str]) -> bool | frozenset[str]:
+    return names_or_flag(value, "Show")
 
 
 def _flag(value: bool) -> bool:
@@ -85,6 +91,47 @@ def hides(message: Message, show: Show) -> bool:
     return "system" in (message.role, message.source.kind) and not show.system
 
 
+def hides_call(state: ImmutableState, key: str, show: Show) -> bool:
+    """Say whether a call is part of a hidden message. One that has been removed may have been."""
+    record = state.tool_calls.get(key)
+    return _hides_stored(state, record.message_id, show) if record else _hides_any(show)
+
+
+def _hides_any(show: Show) -> bool:
+    return not (show.system and show.summaries)
+
+
+def _hides_stored(state: ImmutableState, message_id: str | None, show: Show) -> bool:
+    return message_id is not None and hides(state.messages[state.index_of(message_id)], show)
+
+
+def repeats_hidden(event: Event, state: ImmutableState, show: Show) -> bool:
+    """Say whether an event carries part of a hidden message. ``state`` is the one after it."""
+    match event:
+        case events.ReplyDelta():
+            return _hides_any(show) and (draft := state.draft) is not None and hides(draft, show)
+        case events.ToolStarted() | events.ToolStatusChanged():
+            return hides_call(state, event.call.key, show)
+        case events.ToolProgressed() | events.ChildStarted():
+            return hides_call(state, event.call_key, show)
+        case events.ToolExecuted() | events.LateToolResult():
+            record = state.tool_calls.get(event.call.key)
+            answer_id = record.result_message_id if record else None
+            return hides_call(state, event.call.key, show) or _hides_stored(state, answer_id, show)
+    return False
+
+
+def shown_call(state: ImmutableState, call: ToolUseBlock, show: Show) -> Json:
+    """A hidden call keeps its key, by which it can still be approved or denied."""
+    if not hides_call(state, call.key, show):
+        return shown_block(call, show)
+    return {"type": call.type, "id": "", "name": "", "input": {}, "key": call.key, "hidden": True}
+
+
+def of_shown_calls(state: ImmutableState, by_key: Mapping[str, str], show: Show) -> Json:
+    return {key: value for key, value in by_key.items() if not hides_call(state, key, show)}
+
+
 def shown_message(message: Message, show: Show) -> Json:
     """A hidden message or block keeps its place, so that indexes mean the same everywhere."""
     data = message.replace(content=(), extra=message.extra if show.extras else None).to_dict()
@@ -92,6 +139,8 @@ def shown_message(message: Message, show: Show) -> Json:
     if hides(message, show):
         data.pop("extra", None)
         return data | {"hidden": True}
+    if message.erased:
+        data["erased"] = True
     if metadata := shown_values(message.metadata, show.metadata):
         data["metadata"] = metadata
     data["content"] = [shown_block(block, show) for block in message.content]
@@ -126,18 +175,25 @@ def _fields(cls: type) -> Iterable[str]:
 
 #: Events whose fields are public, once their messages and blocks have been through this module.
 _PUBLIC = (
+    events.BranchSwitched,
     events.CancelRequested,
+    events.ChildStarted,
     events.LateToolResult,
     events.MessageAdded,
     events.MessagePinned,
+    events.MessageQueued,
     events.MessageRemoved,
     events.MessageReplaced,
+    events.MessageWithdrawn,
     events.ReplyDropped,
     events.ReplyStarted,
     events.Rewound,
+    events.RunEnded,
+    events.RunStarted,
     events.StateReset,
     events.TaskChanged,
     events.ToolExecuted,
+    events.ToolProgressed,
     events.ToolStarted,
     events.ToolStatusChanged,
     events.TurnEnded,
@@ -147,11 +203,17 @@ _PUBLIC = (
 _HEADER = ("type", "session_id", "seq", "at", "cursor")
 
 
-def shown_event(event: Event, show: Show) -> Json:
+def hidden_event(event: Event) -> Json:
     """A hidden event is still there, emptied, so that ``seq`` has no gap."""
     data = event.to_dict()
+    return {key: data[key] for key in _HEADER} | {"hidden": True}
+
+
+def shown_event(event: Event, show: Show) -> Json:
+    """Show an event that does not repeat a hidden message, which only the state can tell."""
     if not _is_shown(event, show):
-        return {key: data[key] for key in _HEADER} | {"hidden": True}
+        return hidden_event(event)
+    data = event.to_dict()
     if "." in event.type:
         return data
     for name in data.keys() - _HEADER:
@@ -162,7 +224,7 @@ def shown_event(event: Event, show: Show) -> Json:
             data[name] = shown_block(value, show)
     if isinstance(event, events.MetadataChanged):
         data["metadata"] = shown_values(event.metadata, show.metadata)
-    elif isinstance(event, events.TurnEnded) and not show.errors:
+    elif isinstance(event, events.TurnEnded | events.RunEnded) and not show.errors:
         data["error"] = None
     elif isinstance(event, events.Compacted) and not show.tool_context:
         data["keep_files"] = []
@@ -179,7 +241,7 @@ def _is_shown(event: Event, show: Show) -> bool:
             return bool(show.metadata)
         case events.Compacted():
             return show.summaries
-        case events.PermissionsChanged():
+        case events.PermissionsChanged() | events.RuleAdded():
             return show.permissions
         case events.ToolContextChanged():
             return show.tool_context

@@ -20,18 +20,49 @@ export function textOf(message) {
 }
 
 /** One page of the sessions that the user may read, the most recently written first. */
-export async function listSessions({ limit, after, ...options } = {}) {
-  return (await request(options, "sessions", { limit, after })).json();
+export async function listSessions({ limit, after, status, ...options } = {}) {
+  return (await request(options, "sessions", { limit, after, status })).json();
+}
+
+/** The messages that hold these words, in the sessions that the user may read. */
+export async function searchSessions(q, { tool, role, limit, ...options } = {}) {
+  const { signal } = options;
+  return (await (await request(options, "search", { q, tool, role, limit }, { signal })).json()).hits;
+}
+
+/** A live view of the first such page. It is connected while it has a subscriber. */
+export function watchSessions(options = {}) {
+  if (options.after != null) throw new TypeError("watchSessions takes no after; raise its limit");
+  const { limit, status } = options;
+  let view = { connection: "connecting", sessions: [], next: null };
+
+  async function listen(stopped) {
+    const open = (signal) => request(options, "watch/sessions", { limit, status }, { signal });
+    for await (const received of connect(open, options, stopped)) {
+      if (!received.length || stopped.aborted) continue;
+      const known = new Map(view.sessions.map((info) => [info.id, info]));
+      const same = (old, info) => old?.cursor === info.cursor && old.abandoned === info.abandoned;
+      const kept = (info) => (same(known.get(info.id), info) ? known.get(info.id) : info);
+      const { sessions, next } = received.at(-1);
+      view = { connection: "live", sessions: sessions.map(kept), next };
+      notify();
+    }
+  }
+
+  const { subscribe, notify } = subscribers(listen, {
+    place: () => view.sessions.map((info) => info.cursor).join(),
+    connection: () => view.connection,
+    setConnection: (connection) => (view = { ...view, connection }),
+  });
+  return { subscribe, getSnapshot: () => view };
 }
 
 /** A live view of one session. It is connected while it has a subscriber. */
 export function openSession(id, options = {}) {
   // Otherwise every page that lacks its id would share the session "undefined".
   if ((id ?? "") === "") throw new TypeError("openSession needs a session id");
-  const listeners = new Set();
   const recordings = new Set();
   let view = emptyView(id);
-  let link = null;
   let loading = null;
 
   // A URL's path cannot carry every id: browsers resolve "..", and routers stop at a line break.
@@ -43,7 +74,7 @@ export function openSession(id, options = {}) {
 
   function publish(changes) {
     if (changes) view = { ...view, ...changes };
-    for (const listener of [...listeners]) guarded(listener);
+    notify();
   }
 
   function receive(event) {
@@ -60,72 +91,24 @@ export function openSession(id, options = {}) {
     if (options.onEvent) guarded(() => options.onEvent(event, view));
   }
 
-  /** Read one connection to its end. */
   async function listen(stopped) {
-    const attempt = new AbortController();
-    const abort = () => attempt.abort();
-    let watchdog;
-    const alive = () => {
-      clearTimeout(watchdog);
-      watchdog = setTimeout(abort, options.silence ?? 45000);
-    };
-    stopped.addEventListener("abort", abort);
-    try {
-      alive();
-      const query = { after: view.cursor || undefined };
-      const response = await call("/events", query, { signal: attempt.signal });
-      if (!response.headers.get("content-type")?.startsWith("text/event-stream")) {
-        throw new Error("the response is not an event stream");
-      }
-      if (view.cursor && !stopped.aborted) publish({ connection: "live" });
-      for await (const events of batches(response.body)) {
-        alive();
-        for (const event of events) if (!stopped.aborted) receive(event);
-        if (events.length) publish();
-        // A rewind can take away every message that this client had loaded.
-        if (view.first_index && !view.messages.length) loadEarlier().catch(() => {});
-      }
-    } finally {
-      clearTimeout(watchdog);
-      stopped.removeEventListener("abort", abort);
-      abort();
-    }
-  }
-
-  async function stayConnected(stopped) {
-    let failures = 0;
-    while (!stopped.aborted) {
-      let connection = "reconnecting";
-      const [cursor, began] = [view.cursor, Date.now()];
-      try {
-        await listen(stopped);
-      } catch (error) {
-        if (!mayPass(error)) connection = "refused";
-      }
+    const open = (signal) => call("/events", { after: view.cursor || undefined }, { signal });
+    for await (const events of connect(open, options, stopped)) {
       if (stopped.aborted) return;
-      // A stream that ends at once with no news has failed too, though the server accepted it.
-      if (view.cursor !== cursor || Date.now() - began > LONGEST_PAUSE) failures = 0;
-      if (view.connection !== connection) publish({ connection });
-      if (connection === "refused") return;
-      await pause(failures++, stopped);
+      const resumed = view.cursor && view.connection !== "live";
+      if (resumed) view = { ...view, connection: "live" };
+      for (const event of events) if (!stopped.aborted) receive(event);
+      if (resumed || events.length) publish();
+      // A rewind or a switch can take away every message that this client had loaded.
+      if (view.first_index && !view.messages.length) loadEarlier().catch(() => {});
     }
   }
 
-  function subscribe(listener) {
-    const entry = () => listener();
-    listeners.add(entry);
-    if (!link) {
-      link = new AbortController();
-      if (view.connection !== "connecting") view = { ...view, connection: "connecting" };
-      stayConnected(link.signal);
-    }
-    return () => {
-      if (listeners.delete(entry) && !listeners.size) {
-        link.abort();
-        link = null;
-      }
-    };
-  }
+  const { subscribe, notify } = subscribers(listen, {
+    place: () => view.cursor,
+    connection: () => view.connection,
+    setConnection: (connection) => (view = { ...view, connection }),
+  });
 
   /** Fetch the page as it was at this seq, then repeat the splices that came in the meantime. */
   async function fetchEarlier(limit) {
@@ -151,10 +134,11 @@ export function openSession(id, options = {}) {
   }
 
   /** The id makes it safe to try again when the answer is lost. */
-  async function send(text, { id = randomId(), ...more } = {}) {
+  async function say(verb, text, { id = randomId(), ...more } = {}) {
+    if (Array.isArray(more.attachments)) more.attachments = more.attachments.map(fileId);
     for (let failures = 0; ; failures++) {
       try {
-        return (await post("/messages", { ...more, text, id })).id;
+        return (await post(verb, { ...more, text, id })).id;
       } catch (error) {
         if (!mayPass(error) || failures + 1 === SEND_ATTEMPTS) throw error;
         await pause(failures);
@@ -162,23 +146,140 @@ export function openSession(id, options = {}) {
     }
   }
 
+  /** With this, the server refuses to cut off a turn that this view has not had yet. */
+  const seen = () => ({ last_seen: view.messages.at(-1)?.id });
+
+  async function regenerate(id, options) {
+    // Anything else is a click, as in onClick={regenerate}, or nothing.
+    await post("/regenerate", { ...seen(), ...options, id: typeof id === "string" ? id : undefined });
+  }
+
+  /** The browser streams a File from the disk. */
+  async function upload(file, { name = file?.name, type = file?.type, signal } = {}) {
+    if (!(file instanceof Blob)) throw new TypeError("upload needs a File or a Blob");
+    const body = file.slice(0, file.size, type);
+    return (await request(options, "attachments", { session: id, name }, { body, signal })).json();
+  }
+
+  const pathOf = (file) => `attachments/${encodeURIComponent(fileId(file))}`;
+
+  /** Every option is sent, so that the server can refuse one that it would have to ignore. */
+  async function answer(verb, key, options) {
+    // A click, as in onClick={approve.bind(null, key)}, holds no options.
+    const isClick = typeof options?.preventDefault === "function";
+    await post(verb, { ...(isClick ? {} : options), key });
+  }
+
   async function cancel(turnId) {
     // Anything else is a click, as in onClick={cancel}, or nothing.
     const given = typeof turnId === "string" || turnId === null;
-    return (await post("/cancel", { turn_id: given ? turnId : view.turn_id })).cancelled;
+    const turn_id = given ? turnId : (view.turn_id ?? view.run_id);
+    return (await post("/cancel", { turn_id })).cancelled;
   }
 
   return {
     subscribe,
     getSnapshot: () => view,
     loadEarlier,
-    send,
-    approve: async (key, { remember } = {}) => void (await post("/approve", { key, remember })),
-    deny: async (key, { reason, remember } = {}) =>
-      void (await post("/deny", { key, reason, remember })),
+    send: (text, options) => say("/messages", text, options),
+    edit: (replaces, text, options) => say("/edit", text, { ...seen(), ...options, replaces }),
+    regenerate,
+    switchTo: async (id, options) => void (await post("/switch", { ...seen(), ...options, id })),
+    finishTool: async (key, result, { isError } = {}) =>
+      void (await post("/result", { key, result: result ?? null, is_error: isError })),
+    upload,
+    attachmentUrl: (file) => address(options, pathOf(file), { session: id }),
+    download: async (file, { signal } = {}) =>
+      (await request(options, pathOf(file), { session: id }, { signal })).blob(),
+    withdraw: async (id) => (await post("/withdraw", { id })).withdrawn,
+    approve: (key, options) => answer("/approve", key, options),
+    deny: (key, options) => answer("/deny", key, options),
     cancel,
   };
 }
+
+/**
+ * A view's listeners. While there are any, `listen(stopped)` reads one connection after another.
+ * `place()` changes whenever a connection brings news.
+ */
+function subscribers(listen, { place, connection, setConnection }) {
+  const listeners = new Set();
+  let link = null;
+
+  function notify() {
+    for (const listener of [...listeners]) guarded(listener);
+  }
+
+  async function stayConnected(stopped) {
+    let failures = 0;
+    while (!stopped.aborted) {
+      let next = "reconnecting";
+      const [before, began] = [place(), Date.now()];
+      try {
+        await listen(stopped);
+      } catch (error) {
+        if (!mayPass(error)) next = "refused";
+      }
+      if (stopped.aborted) return;
+      // A stream that ends at once with no news has failed too, though the server accepted it.
+      if (place() !== before || Date.now() - began > LONGEST_PAUSE) failures = 0;
+      if (connection() !== next) {
+        setConnection(next);
+        notify();
+      }
+      if (next === "refused") return;
+      await pause(failures++, stopped);
+    }
+  }
+
+  function subscribe(listener) {
+    const entry = () => listener();
+    listeners.add(entry);
+    if (!link) {
+      link = new AbortController();
+      if (connection() !== "connecting") setConnection("connecting");
+      stayConnected(link.signal);
+    }
+    return () => {
+      if (listeners.delete(entry) && !listeners.size) {
+        link.abort();
+        link = null;
+      }
+    };
+  }
+
+  return { subscribe, notify };
+}
+
+/** Yield no events once `open(signal)` has connected, and then those of each piece that comes. */
+async function* connect(open, options, stopped) {
+  const attempt = new AbortController();
+  const abort = () => attempt.abort();
+  let watchdog;
+  const alive = () => {
+    clearTimeout(watchdog);
+    watchdog = setTimeout(abort, options.silence ?? 45000);
+  };
+  stopped.addEventListener("abort", abort);
+  try {
+    alive();
+    const response = await open(attempt.signal);
+    if (!response.headers.get("content-type")?.startsWith("text/event-stream")) {
+      throw new Error("the response is not an event stream");
+    }
+    yield [];
+    for await (const events of batches(response.body)) {
+      alive();
+      yield events;
+    }
+  } finally {
+    clearTimeout(watchdog);
+    stopped.removeEventListener("abort", abort);
+    abort();
+  }
+}
+
+const fileId = (file) => (file?.type === "file_ref" ? file.id : file);
 
 function emptyView(id) {
   return {
@@ -189,11 +290,16 @@ function emptyView(id) {
     messages: [],
     first_index: 0,
     message_count: 0,
+    cut_off: [],
     draft: null,
     status: "idle",
     turn_id: null,
+    run_id: null,
+    inbox: [],
     current_turn: 0,
     open_calls: [],
+    tool_progress: {},
+    children: {},
     tasks: [],
     variables: {},
     metadata: {},
@@ -262,16 +368,24 @@ async function* batches(body) {
 /** Asked only when no URL is given, since a bundle may have no import.meta. */
 const here = () => new URL(".", import.meta.url);
 
-async function request({ url = here(), headers, credentials }, path, query, { body, signal } = {}) {
+function address({ url = here() }, path, query) {
   const given = Object.entries(query).filter(([, value]) => value != null);
   const search = given.length ? `?${new URLSearchParams(given)}` : "";
+  return `${String(url).replace(/\/$/, "")}/${path}${search}`;
+}
+
+async function request(options, path, query, { body, signal } = {}) {
+  const { headers, credentials } = options;
   const init = { credentials, signal, cache: "no-store" };
   init.headers = new Headers(typeof headers === "function" ? await headers() : headers);
-  if (body) {
+  if (body instanceof Blob) {
+    init.headers.delete("content-type"); // The blob has its own.
+    Object.assign(init, { method: "POST", body });
+  } else if (body) {
     init.headers.set("content-type", "application/json");
     Object.assign(init, { method: "POST", body: JSON.stringify(body) });
   }
-  const response = await fetch(`${String(url).replace(/\/$/, "")}/${path}${search}`, init);
+  const response = await fetch(address(options, path, query), init);
   if (response.ok) return response;
   const problem = await response.json().catch(() => null);
   throw new RequestError(problem?.error ?? `HTTP ${response.status}`, response.status);

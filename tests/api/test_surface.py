@@ -16,7 +16,20 @@ import statebus
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 #: Classes that are public for annotations. Their constructors are not.
-HANDED_OUT = {"Feed", "Reply", "RunningTool", "Session", "Stream", "Subscription", "Turn"}
+HANDED_OUT = {
+    "Feed",
+    "Link",
+    "Pending",
+    "Reply",
+    "Run",
+    "RunReply",
+    "RunningTool",
+    "Session",
+    "Stream",
+    "Subscriber",
+    "Subscription",
+    "Turn",
+}
 
 
 def public_modules(package=statebus):
@@ -84,7 +97,7 @@ def test_the_surface_is_the_pinned_one():
 
 
 def test_the_top_level_stays_small():
-    assert len(statebus.__all__) <= 40
+    assert len(statebus.__all__) <= 44
 
 
 def test_every_error_is_a_statebus_error():

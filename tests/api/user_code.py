@@ -9,6 +9,7 @@ import attrs
 from statebus import (
     AppState,
     Bucket,
+    FileBlock,
     ImmutableState,
     Message,
     MessageWindow,
@@ -21,9 +22,14 @@ from statebus import (
     TextBlock,
     ToolResultBlock,
     ToolUseBlock,
+    Turn,
+    Usage,
+    blocking,
+    current_tool,
     on,
 )
 from statebus.events import Event, MessageAdded, ToolExecuted, VariableChanged
+from statebus.plugins import Worker
 
 
 @attrs.frozen
@@ -86,3 +92,62 @@ async def main() -> None:
             async with turn.reply() as reply:
                 await reply.text(window[-1].text)
             assert_type(await turn.run_tool(reply.tool_calls[0], len), ToolResultBlock)
+
+
+async def research(question: str) -> str:
+    await current_tool().progress("Asking")
+    child = await current_tool().child_session({"agent": "researcher"})
+    await child.send(Message.user(question, id="task"))
+    return (await child.answered()).messages[-1].text
+
+
+async def agent(turn: Turn) -> None:
+    async for window in turn.steps({"research": research}, system="Hi", retry_safe=["research"]):
+        assert_type(window, list[Message])
+
+
+def plain_research(question: str) -> str:
+    blocking.current_tool().progress("Asking")
+    child = blocking.current_tool().child_session()
+    assert_type(child.send(Message.user(question), mode="steer"), bool)
+    return child.answered().messages[-1].text
+
+
+def plain_agent(turn: blocking.Turn) -> None:
+    for window in turn.steps({"research": plain_research}, max_steps=None):
+        assert_type(window, list[Message])
+
+
+async def content(bus: StateBus) -> None:
+    session = bus.session("alice")
+    block = await session.attach(b"Buy tea", name="notes.txt")
+    assert_type(block, FileBlock)
+    assert_type(await session.read_attachment(block), bytes)
+    async for piece in session.stream_attachment(block.id):
+        assert_type(piece, bytes)
+    assert_type(await session.attachments(), list[FileBlock])
+    assert_type(await session.load_attachments([Message.user([block])]), list[Message])
+    assert_type(await session.erase("m1"), int)
+    await session.erase(before="yesterday")  # type: ignore[arg-type]
+    assert_type(await bus.delete_sessions({"user": "u42"}), list[str])
+
+
+async def runs() -> None:
+    Worker(plain_agent)  # type: ignore[arg-type]
+    blocking.Worker(agent)  # type: ignore[arg-type]
+    blocking.Worker(plain_agent, drain="soon")  # type: ignore[arg-type]
+    blocking.StateBus(plugins=[blocking.Worker(plain_agent, concurrency=8)])
+    async with StateBus(plugins=[Worker(agent, where={"agent": "researcher"})]) as bus:
+        session = bus.session("alice")
+        assert_type(await session.send(Message.user("Hi"), mode="interrupt"), bool)
+        await session.send(Message.user("Hi"), mode="now")  # type: ignore[arg-type]
+        assert_type(await session.withdraw("m1"), bool)
+        await session.approve("m2:0", input={"question": "Why?"})
+        assert_type(await session.total_usage(), Usage)
+        state = await session.answered()
+        assert_type(state.inbox, Sequence[Message])
+        assert_type(state.run_id, str | None)
+        assert_type(state.tool_progress, Mapping[str, str])
+        assert_type(state.children, Mapping[str, str])
+        assert_type(bus.stats().running + bus.stats().waiting, int)
+        assert_type((await bus.sessions())[0].abandoned, bool)

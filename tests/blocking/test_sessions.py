@@ -25,6 +25,11 @@ pytestmark = pytest.mark.embedded
 def test_every_public_name_has_a_blocking_twin(name):
     public = {member for member in dir(getattr(statebus, name)) if not member.startswith("_")}
     assert public - set(dir(getattr(blocking, name))) == set()
+    for member in public - {"subscribe", "spawn", "stats"}:  # These differ on purpose.
+        pair = [getattr(getattr(module, name), member) for module in (statebus, blocking)]
+        if inspect.isfunction(pair[0]):
+            ours, twins = (inspect.signature(method).parameters.values() for method in pair)
+            assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in twins]
 
 
 def test_the_bus_takes_the_same_options():
@@ -106,6 +111,16 @@ def test_closing_from_another_thread_ends_an_iteration(bus, closed):
                 closer.start()
     closer.join()
     assert seen == [None, 1]
+
+
+def test_sessions_are_listed_and_watched_by_status(bus):
+    with bus.watch_sessions(status="running") as pages:
+        assert next(pages) == []
+        with bus.session("a").turn():
+            assert next(pages) == bus.sessions(status="running") != []
+        assert next(pages) == bus.sessions(status="running") == []
+        bus.close()
+        assert list(pages) == []
 
 
 def test_plugins_work_and_their_methods_can_be_called():

@@ -76,7 +76,7 @@ def test_records_that_read_but_do_not_fold_or_are_newer_are_found(tmp_path, stor
 
 def test_a_damaged_length_does_not_keep_check_running(tmp_path, store):
     execute(store, "UPDATE statebus_sessions SET seq = 1000000000000 WHERE id = 'long'")
-    assert faults(tmp_path, "long")["long"][0] == 101
+    assert faults(tmp_path, "long")["long"] == list(range(101, 1101))
 
 
 def test_salvage_saves_all_but_the_damaged_record_and_changes_nothing(tmp_path, store):

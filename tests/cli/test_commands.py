@@ -36,7 +36,9 @@ def store(tmp_path):
 
 def test_help_lists_every_command(tmp_path):
     listed = re.findall(r"^  ([a-z]+)  ", statebus(tmp_path, "--help").stdout, re.MULTILINE)
-    assert " ".join(listed) == "check copy demo export fork import ls replay rm serve show tail"
+    names = "check copy demo erase export fork import ls pack replay rm search serve show"
+    names += " subscribers tail upgrade usage"
+    assert " ".join(listed) == names
 
 
 def test_import_reports_problems_and_goes_on_past_a_bad_file(tmp_path):
@@ -67,13 +69,20 @@ def test_import_shows_a_bar_on_a_terminal(tmp_path):
     assert re.search(r"\[red\]\.json .*━.*\d+%", shown)
 
 
-@pytest.mark.parametrize("name", ["anthropic", "openai-chat", "openai_responses", "jsonl"])
+@pytest.mark.parametrize(
+    "name", ["anthropic", "openai-chat", "openai_responses", "gemini", "jsonl"]
+)
 def test_what_is_exported_imports_again(tmp_path, store, name):
     save(tmp_path, statebus(tmp_path, "export", "alice", "--format", name, *STORE).stdout, "alice")
     statebus(tmp_path, "import", "--strict", "alice", "--store", "other.db")
     copy = state_of(tmp_path / "other.db", "alice")
     assert outline(copy.messages) == OUTLINE
     assert (copy == state_of(store, "alice")) == (name == "jsonl")
+
+
+def test_the_list_of_commands_loads_no_format():
+    code = "import sys, statebus.cli._app; print([m for m in sys.modules if 's.formats' in m])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 
 def test_ls_lists_the_newest_first(tmp_path, store):
@@ -84,7 +93,10 @@ def test_ls_lists_the_newest_first(tmp_path, store):
     ]
     for option, name in ("--limit=1", "alice"), ("--where=user=bob", "bob"):
         _, row = statebus(tmp_path, "ls", option, *STORE).stdout.splitlines()
-        assert row.split()[3] == name
+        assert row.split()[3:5] == [name, "idle"]
+    for status, count in ("idle", 2), ("waiting", 0):
+        listed = json_lines(statebus(tmp_path, "ls", "--json", "--status", status, *STORE))
+        assert [session["status"] for session in listed] == [status] * count
 
 
 def test_show_prints_a_transcript_in_any_locale(tmp_path, store):

@@ -5,7 +5,7 @@ from datetime import date
 import pytest
 
 from statebus import Message
-from tests.cli.support import on_a_terminal, statebus, with_bus
+from tests.cli.support import json_lines, on_a_terminal, statebus, with_bus
 from tests.servers import PASSWORD
 
 
@@ -81,3 +81,15 @@ def test_no_output_holds_a_password(tmp_path, source, request, server):
         done = statebus(tmp_path, *args, status=status)
         assert len(done.stderr.splitlines()) == 1
         assert "hunter2" not in done.stdout + done.stderr
+
+
+def test_a_log_of_many_full_pages_is_copied_checked_and_exported_whole(tmp_path):
+    async def fill(bus):
+        for n in range(7):
+            await bus.session("s").set_variable("text", str(n) * 2**21)
+
+    with_bus(tmp_path / "from.db", fill)
+    assert "7 new events" in statebus(tmp_path, "copy", "from.db", "to.db").stdout
+    assert "7 records in 1 session: all" in statebus(tmp_path, "check", "--store", "to.db").stdout
+    lines = json_lines(statebus(tmp_path, "export", "s", "--store", "to.db"))
+    assert [line["value"][0] for line in lines] == list("0123456")

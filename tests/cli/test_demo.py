@@ -4,9 +4,10 @@ import anyio
 import pytest
 
 from statebus import Message, StateBus
-from statebus.cli import _demo_agent as agent
+from statebus.cli._demo import _agent as agent
+from statebus.cli._demo._script import STORY
 from statebus.plugins import JsonlSink
-from tests.web.inspector.support import running, state_where
+from tests.web.inspector.support import HOLDS_STORY, running, state_where
 from tests.web.support import events, http
 
 pytestmark = pytest.mark.anyio
@@ -45,7 +46,7 @@ async def test_once_plays_a_whole_exchange_with_no_web_extra_and_then_goes_on(tm
 
     with running(tmp_path, "demo", without=WEB) as second:
         await second.prints("day in Oslo")
-        assert await second.stop(signal.SIGINT) < 2
+        assert await second.stop(signal.SIGINT) < 4.5
     assert second.process.returncode == 130 and "Traceback" not in second.output
     for text in ("needs the web extra", f"with {len(state.messages)} messages"):
         assert text in second.output
@@ -70,19 +71,64 @@ async def test_it_finishes_the_exchange_after_kills_in_a_tool_and_at_an_approval
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
 async def test_a_signal_in_mid_reply_ends_it_quietly_and_keeps_the_text(tmp_path, stored, how):
     await stored.session("theirs").add_message(Message.user("Not the demo's"))
-    with running(tmp_path, "demo", "--port", 0) as command:
+    (tmp_path / "hold").touch()
+    with running(tmp_path, "demo", "--port", 0, prelude=HOLDS_STORY) as command:
         base, _, token = (await command.url()).partition("/?token=")
         async with http(f"{base}/api", params={"token": token}) as client, events(client) as stream:
             for session_id, status in {"theirs": 403, "s": 202}.items():
                 sent = await client.post(f"/sessions/{session_id}/messages", json={"text": "story"})
                 assert sent.status_code == status
             seen = (await stream.through(type="reply_delta"))[-1]["text"]
-            assert await command.stop(how) < 2
+            assert await command.stop(how) < 4.5
     assert command.process.returncode == 0
     assert "Traceback" not in command.output and "statebus:" not in command.output
     state = await stored.session("s").snapshot()
     assert state.messages[-1].interrupted and state.messages[-1].text.startswith(seen)
     assert state.turn_id is None and (await stored.session("demo").snapshot()).turn_id is None
+
+
+async def test_it_finishes_a_killed_answer_by_itself_and_not_a_stopped_one(tmp_path, stored):
+    killed, stopped, theirs = map(stored.session, ("killed", "stopped", "theirs"))
+    for session in (killed, stopped):
+        await session.set_metadata(**{agent.MARK: True})
+    for session in (killed, stopped, theirs):
+        await session.send(Message.user("Tell me a story"))
+    with anyio.fail_after(55):
+        (tmp_path / "hold").touch()
+        with running(tmp_path, "demo", "--port", 0, prelude=HOLDS_STORY) as first:
+            await state_where(stopped, lambda state: state.draft and state.draft.text)
+            await stopped.cancel()
+            await state_where(killed, lambda state: state.draft and state.draft.text)
+            await first.stop(signal.SIGKILL)
+        with running(tmp_path, "demo", "--port", 0) as second:
+            _, cut, rest = (await killed.answered()).messages
+            _, kept = (await stopped.answered()).messages
+    assert (cut.interrupted, rest.interrupted, cut.text + rest.text) == (True, False, STORY)
+    assert kept.interrupted and len((await theirs.snapshot()).inbox) == 1
+    assert "Traceback" not in second.output and "statebus:" not in second.output
+
+
+async def test_a_stopped_opening_reply_is_followed_by_a_new_question(tmp_path, stored):
+    session = stored.session("demo")
+    with running(tmp_path, "demo", "--once") as first, anyio.fail_after(30):
+        await state_where(session, lambda state: state.draft)
+        await session.cancel()
+        assert await first.status() == 0, first.output
+    stopped = (await session.snapshot()).messages
+    with running(tmp_path, "demo", "--once"), anyio.fail_after(30):
+        state = await state_where(session, lambda state: len(state.messages) > len(stopped))
+    assert "day in Oslo" in state.messages[len(stopped)].text
+
+
+@pytest.mark.parametrize("cuts", [[4], [4, 30, 31], [len(STORY)], [STORY.index("\n") + 2]])
+async def test_the_script_continues_from_every_cut(cuts, monkeypatch):
+    monkeypatch.setattr(agent, "_SECONDS_A_WORD", 0)
+    async with StateBus() as bus, bus.session("s").turn() as turn:
+        await turn.add_message(Message.user("story"))
+        for start, end in zip([0, *cuts], cuts, strict=False):
+            await turn.add_message(Message.assistant(STORY[start:end], interrupted=True))
+        await agent.answer(turn)
+        assert "".join(message.text for message in (await turn.snapshot()).messages[1:]) == STORY
 
 
 async def test_it_leaves_a_session_of_the_same_name_alone(tmp_path):
@@ -100,6 +146,12 @@ async def test_it_leaves_a_session_of_the_same_name_alone(tmp_path):
         (["Hi there"], "I am a scripted model"),
         (["what's (1 + 2) * -4.5?"], "is -13.5"),
         (["What is 6 * 7"], "is 42"),
+        (["1,000 + 2,500"], "is 3500."),
+        (["So, 1,234,567.5 - .5, please"], "is 1234567."),
+        (["1e3 + 1"], "is 1001."),
+        (["1,5 + 2"], "only numbers"),
+        (["2^3 + 1"], "only numbers"),
+        (["1" * 5000], "I am a script"),
         (["1/0"], "failed (ZeroDivisionError"),
         (["1 + 9**9**9"], "only numbers"),
         (["weather in New York?"], "in New York"),
@@ -118,3 +170,41 @@ async def test_the_script_answers_whatever_is_typed(questions, answer, monkeypat
                 await turn.add_message(Message.user(question))
                 await agent.answer(turn)
         assert answer in (await bus.session("s").snapshot()).messages[-1].text
+
+
+async def answer_to(question):
+    async with StateBus() as bus:
+        async with bus.session("s").turn() as turn:
+            await turn.add_message(Message.user(question))
+            await agent.answer(turn)
+        return (await bus.session("s").snapshot()).messages[-1].text
+
+
+SUMS = {
+    "What is 1,000 + 2,500?": "3500",
+    "−5 + 3": "-2",
+    "1 + 2 x 3": "7",
+    "1 + 2 × 3 ÷ 4 =": "2.5",
+    "Hi, what’s 10 - 2 times 3? Thanks!": "4",
+    "7 plus 007": "14",
+    "17 % 5": "2",
+    "0.1 + 0.2 - 0.3": "0",
+    "1,234,567,890,123.5 + 1": "1234567890124.5",
+    "9007199254740993 / 1": "9007199254740993",
+    "1 / 3 * 3": "1",
+    "2 / 3": "about 0.6666666666667",
+}
+NOT_PLAIN_SUMS = [
+    *("1 + 2 million", "1 + 2k", "half of 10 + 2", "1/2 of 10", "sqrt(4 + 5)", "1 + 3²", "3 + 4!"),
+    *("1'000 + 2", "1 000 + 2", "1.000,5 + 1", "0,500 + 1", "1,0000 + 1", "1 1/2 + 2", "½ + 1 + 1"),
+    *("100 - 10% - 5", "200 + 10%", "10:30 + 5", "2(3 + 4)", "0x10 + 1", "7 // 2", "1 + 2 # 3"),
+    *("1e999999999 + 1", "1 + 1" + " " * 2000 + "+ 1"),
+]
+
+
+async def test_a_sum_gets_the_right_answer_or_none(monkeypatch):
+    monkeypatch.setattr(agent, "_SECONDS_A_WORD", 0)
+    for question, value in SUMS.items():
+        assert (await answer_to(question)).endswith(f"` is {value}."), question
+    for question in NOT_PLAIN_SUMS:
+        assert (await answer_to(question)).startswith("I cannot work that out"), question

@@ -8,7 +8,7 @@ from statebus import ImmutableState
 from statebus.formats import openai_chat
 from statebus.plugins import JsonlSink
 from tests.cli.support import on_a_terminal, started, state_of, statebus, with_bus
-from tests.formats.files.support import CHAT, OUTLINE, outline, save
+from tests.formats.files.support import CHAT, OUTLINE, lines, outline, save, user
 
 STORE = ("--store", "chat.db")
 
@@ -54,3 +54,10 @@ def test_a_replay_that_was_stopped_goes_on_where_it_was(tmp_path):
         assert (replay.communicate(timeout=30), replay.returncode) == (("", ""), 130)
     assert "3 message_added" in statebus(tmp_path, "replay", path, *STORE).stdout
     assert outline(state_of(tmp_path / "chat.db", "chat").messages) == OUTLINE
+
+
+def test_the_option_that_an_encoding_warning_names_works(tmp_path):
+    path = save(tmp_path, lines(user("Привет")).encode("cp1251"))
+    assert "--encoding" in statebus(tmp_path, "replay", path).stderr
+    done = statebus(tmp_path, "replay", path, "--encoding", "cp1251")
+    assert ("user: Привет" in done.stdout, done.stderr) == (True, "")

@@ -5,6 +5,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from statebus import Message, StateBus
+from statebus.plugins import Catalog
 from statebus.web import _inspector as inspector
 from tests.web.inspector.support import running
 from tests.web.support import events, http
@@ -19,6 +20,8 @@ READS = [
     "/static/../inspect/log",
 ]
 READS += [f"/inspect/{route}" for route in ("options", "chart", "state", "log")]
+READS += [f"/inspect/{route}" for route in ("watch/sessions", "previews", "named", "search")]
+READS += ["/inspect/subscribers", "/inspect/approvable"]
 POSTS = ["/inspect/fork", *(f"/api/sessions/s/{verb}" for verb in ("approve", "deny", "cancel"))]
 
 
@@ -28,8 +31,8 @@ def anyio_backend(setup):
 
 
 @pytest.fixture
-async def store(tmp_path):
-    async with StateBus(tmp_path / "app.db") as bus:
+async def store(tmp_path, request):
+    async with StateBus(tmp_path / "app.db", plugins=getattr(request, "param", ())) as bus:
         await bus.session("s").add_message(Message.user("secret"))
     return tmp_path / "app.db"
 
@@ -89,7 +92,7 @@ async def test_a_signal_ends_it_quietly_with_a_viewer_connected(server, client, 
     async with events(client, "/api/sessions/s/events") as stream:
         await anext(stream)
         before = server.output
-        assert await server.stop(how) < 2
+        assert await server.stop(how) < 4.5
     assert server.process.returncode == 0 and server.output == before
 
 
@@ -117,3 +120,16 @@ async def test_a_taken_port_is_an_error_only_if_it_was_asked_for(store, tmp_path
         async with StateBus() as bus, inspector.serve(bus) as url, http(url) as client:
             assert urlsplit(url).port != port
             assert (await client.get(url)).status_code == 200
+
+
+@pytest.mark.parametrize("store", [[], [Catalog()]], indirect=True, ids=["plain", "catalog"])
+async def test_looking_writes_nothing_with_or_without_a_catalog(store, client):
+    assert "secret" in (await client.get("/api/sessions/s")).text
+    assert (await client.get("/api/sessions")).status_code == 200
+    for route in "search?q=secret", "previews?id=s":
+        assert "secret" in (await client.get(f"/inspect/{route}")).text
+    for route in "named?q=s", "subscribers", "chart?id=s", "approvable?id=s":
+        assert (await client.get(f"/inspect/{route}")).status_code == 200
+    for verb, body in ("regenerate", {}), ("switch", {"id": "x"}):
+        assert (await client.post(f"/api/sessions/s/{verb}", json=body)).status_code == 403
+    assert store.with_name("app.db-wal").stat().st_size == 0

@@ -16,7 +16,7 @@ from pathlib import Path
 import anyio
 import anyio.to_thread
 
-from statebus import ImmutableState, StateBus
+from statebus import ImmutableState, Message, StateBus, ToolUseBlock
 from statebus.stores import Store, store_for
 
 ROOT = Path(__file__).parent.parent.parent
@@ -95,6 +95,16 @@ def increment(state):
 async def fill(session, count):
     """Store that many events in one write."""
     await session.update(lambda state: [increment(state) for _ in range(count)])
+
+
+async def hand_over(session):
+    """Leave the session waiting for an outside executor, and return the call."""
+    message = Message.assistant([ToolUseBlock("rm", {}, id="c")])
+    await session.add_message(message)
+    [call] = message.tool_calls
+    async with session.turn() as turn:
+        await turn.submit_tool(call)
+    return call
 
 
 def collector(events):
@@ -266,6 +276,10 @@ class Child:
     def __exit__(self, *exc_info):
         self.kill()
         self._process.__exit__(*exc_info)
+
+    @property
+    def is_running(self):
+        return self._process.poll() is None
 
     async def line(self):
         with anyio.fail_after(2 * DEADLINE):

@@ -1,5 +1,6 @@
 """The frame of the state machine: two buses on one store, and the checks after every step."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -22,9 +23,10 @@ def step(when=lambda model: True, **strategies):
 
     def decorate(method):
         def run(self, bus, **arguments):
-            self.side = bus
             self.counts[method.__name__] += 1
-            self.call(functools.partial(method, self, **arguments))
+            for machine in self.machines:
+                machine.side = bus
+                machine.call(functools.partial(method, machine, **arguments))
 
         run.__name__ = method.__name__
         applies = precondition(lambda self: bool(when(self.model)))
@@ -34,8 +36,14 @@ def step(when=lambda model: True, **strategies):
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, portal, target, counts):
+    """With a ``twin`` target, a second machine takes the same steps there, and must agree."""
+
+    def __init__(self, portal, target, counts, twin=None):
         super().__init__()
+        self.machines, self.heard, self.is_paired = [self], [], bool(twin)
+        if twin:
+            self.machines.append(type(self)(portal, twin, counts))
+            self.machines[1].is_paired = True
         self.portal, self.target, self.counts = portal, target, counts
         self.id, self.side, self.puppet = next(_names), 0, None
         self.model, self.unnamed, self.gates = Model(), {}, {}
@@ -49,6 +57,7 @@ class Machine(RuleBasedStateMachine):
 
     def open(self, index, store, **options):
         bus = StateBus(store, on_error=self.failures, flush_interval=0.001, **options)
+        bus.subscribe(self.heard.append)
         return self.stacks[index].enter_context(self.portal.wrap_async_context_manager(bus))
 
     def call(self, fn, *args):
@@ -65,6 +74,8 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.state.seq)
     @rule(side=st.integers(0, 1))
     def reopen(self, side):
+        for twin in self.machines[1:]:
+            twin.reopen(side)
         if self.puppet and self.puppet_side == side:
             self.call(self.end_turn, self.abort_turn)
         self.call(self.follower.disconnect)
@@ -90,7 +101,26 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def all_views_agree(self):
-        self.call(self.compare)
+        for machine in self.machines:
+            machine.call(machine.compare)
+        for twin in self.machines[1:]:
+            assert sorted(twin.outline()) == sorted(self.outline())
+            self.counts["compared with its twin"] += 1
+            if twin.outline() != self.outline():  # A turn's end was tidied up in another order.
+                self.machines.pop().teardown()
+
+    def outline(self):
+        """The state and what subscribers heard, without ids, times or how pieces were grouped."""
+        state = self.state
+        variables = {key: value for key, value in state.variables.items() if key != "pair"}
+        heard = collections.Counter(e.type for e in self.heard if e.type != "reply_delta")
+        return [
+            *(repr((m.role, m.text, m.interrupted, len(m.content))) for m in state.messages),
+            *(record.outcome or record.status for record in state.tool_calls.values()),
+            repr((state.status, state.usage, state.token_count, state.metadata, variables)),
+            repr((state.draft and state.draft.text, state.summary and state.summary.text)),
+            repr((list(state.tasks.values()), len(state.pinned), sorted(heard.items()))),
+        ]
 
     async def compare(self):
         state = self.state = await self.session.snapshot()
@@ -107,6 +137,8 @@ class Machine(RuleBasedStateMachine):
         assert await self.follower.reach(self.state.cursor) == self.state
 
     def teardown(self):
+        for twin in self.machines[1:]:
+            twin.teardown()
         try:
             self.call(self.abort_turn)
             self.call(self.compare_follower)

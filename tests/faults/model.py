@@ -30,7 +30,7 @@ class Model:
     def reset(self):
         self.lines, self.pinned = [], []
         self.variables, self.tasks, self.calls = {}, {}, {}
-        self.scoped = set()
+        self.scoped, self.unanswered = set(), set()
         self.mode, self.cwd, self.spent = "allow", None, 0
         self.in_turn, self.draft = False, None
 
@@ -42,6 +42,7 @@ class Model:
     def close(self, key, outcome):
         self.add(Line("user", answers=key))
         self.calls[key] = outcome
+        self.unanswered.discard(key)
 
     def with_status(self, *statuses):
         return [key for key, status in self.calls.items() if status in statuses]
@@ -49,7 +50,7 @@ class Model:
     def nearest_open(self, call_id):
         for line in reversed(self.lines):
             for key, id in line.calls:
-                if id == call_id and self.calls[key] in OPEN:
+                if id == call_id and (self.calls[key] in OPEN or key in self.unanswered):
                     return key
         return None
 
@@ -57,8 +58,8 @@ class Model:
         line, _ = self.lines.pop(index), self.pinned.pop(index)
         for key, _ in line.calls:
             del self.calls[key]
-        if line.answers in self.calls:
-            self.calls[line.answers] = "pending"
+        if line.answers in self.calls:  # It stays finished, but may be answered again.
+            self.unanswered.add(line.answers)
 
     def end_turn(self):
         if self.draft:

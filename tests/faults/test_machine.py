@@ -15,6 +15,7 @@ from hypothesis.stateful import initialize, run_state_machine_as_test
 from statebus import Bucket, ImmutableState, Message, Task, ToolUseBlock, Usage
 from statebus.errors import MisuseError, ToolStateError
 from statebus.events import UnknownEvent
+from statebus.stores import MemoryStore
 from tests.engine.support import LONG, Gate, cancelled_at, eventually, ways_to_cancel
 from tests.faults.machine import Machine, step
 from tests.faults.model import NOT_STARTED, OPEN, Line, Model, line_of
@@ -164,6 +165,7 @@ class Writes(Machine):
                     await self.session.update(change)
                 returned.append(True)
 
+        point += 99 * self.is_paired  # Memory and SQLite await in different places.
         await cancelled_at(pick(ways_to_cancel(), way), point, write)
         stored = await self.session.update(lambda state: state.variables.get("pair") == message.id)
         assert bool(returned) <= stored <= (not fails)
@@ -202,9 +204,9 @@ class Loop(Writes):
     @initialize(calls=st.integers(0, 3))
     def begin(self, calls):
         """Start near the deep states, which short runs would seldom reach from nothing."""
-        if calls:
-            self.call(self.take_turn)
-            self.call(self.ask_for, ["one"] * calls)
+        for machine in self.machines if calls else ():
+            machine.call(machine.take_turn)
+            machine.call(machine.ask_for, ["one"] * calls)
 
     @step(lambda model: not model.in_turn, if_busy=st.sampled_from(["wait", "reject", "interrupt"]))
     async def start_turn(self, if_busy):
@@ -311,8 +313,7 @@ class Loop(Writes):
             model.calls[key] = "allowed"
 
 
-@pytest.mark.timeout(3600 if LONG else 180)
-def test_the_live_reopened_folded_and_followed_states_match_the_model(target, loop_name):
+def run_machine(target, loop_name, twin=None):
     counts = collections.Counter()
     options = settings(
         max_examples=100 if LONG else 5,
@@ -324,6 +325,17 @@ def test_the_live_reopened_folded_and_followed_states_match_the_model(target, lo
         suppress_health_check=list(HealthCheck),
     )
     with anyio.from_thread.start_blocking_portal(loop_name) as portal:
-        run_state_machine_as_test(lambda: Loop(portal, target, counts), settings=options)
+        run_state_machine_as_test(lambda: Loop(portal, target, counts, twin), settings=options)
     print(f"{counts.total()} steps: {dict(counts)}")
-    assert counts.total() > 50
+    return counts
+
+
+@pytest.mark.timeout(3600 if LONG else 180)
+def test_the_live_reopened_folded_and_followed_states_match_the_model(target, loop_name):
+    assert run_machine(target, loop_name).total() > 50
+
+
+@pytest.mark.timeout(3600 if LONG else 180)
+def test_memory_and_sqlite_behave_alike(tmp_path):
+    counts = run_machine(MemoryStore(), "asyncio", twin=str(tmp_path / "twin.db"))
+    assert counts["compared with its twin"] > 50

@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from statebus import MessageWindow, Rule, StateBus, Usage, events
+from statebus import Message, MessageWindow, Rule, StateBus, ToolUseBlock, Usage, events
 from statebus._model.records import seal
 from statebus.errors import NewerFormatError
 from statebus.events import Event
@@ -22,6 +22,20 @@ pytestmark = pytest.mark.anyio
 HERE = Path(__file__).parent
 RECORDS = (HERE / "v1.records").read_bytes().splitlines()
 LINES = [json.loads(line) for line in (HERE / "v1.jsonl").read_bytes().splitlines()]
+SINCE_FORMAT_2 = {
+    "branch_switched",
+    "content_erased",
+    "message_queued",
+    "message_withdrawn",
+    "record_stored",
+    "records_deleted",
+    "run_started",
+    "run_ended",
+    "tool_progressed",
+    "child_started",
+    "rule_added",
+    "session_removed",
+}
 LOG_ID = LINES[0]["cursor"].partition(".")[0]
 
 
@@ -66,7 +80,7 @@ async def check(session):
 
 def test_the_fixture_uses_every_event_type():
     types = {getattr(events, name).type for name in set(events.__all__) - {"Event", "UnknownEvent"}}
-    assert {line["type"] for line in LINES} == types | {"fixture.noted"}
+    assert {line["type"] for line in LINES} == types - SINCE_FORMAT_2 | {"fixture.noted"}
 
 
 async def test_its_records_open_on_every_store(target):
@@ -88,6 +102,34 @@ async def test_its_sqlite_file_opens(tmp_path):
         await check(bus.session("fixture"))
 
 
+async def check_store(target):
+    """Check all that `format_1_file` holds."""
+    async with store_for(target, create=False) as store:
+        assert await store.read_checkpoint("counter")
+        assert not await store.lease("海獭/leased", "worker2", 1)
+    async with StateBus(target) as bus:
+        assert [info.id for info in await bus.sessions()] == ["海獭/leased", "counter", "fixture"]
+        assert [info.id for info in await bus.sessions(where={"user": "u1"})] == ["fixture"]
+        assert (await bus.session("海獭/leased").snapshot()).messages[0].text == "Hello"
+        assert (await bus.session("counter").snapshot()).variables == {"n": 1099}
+        history = await bus.session("counter").history()
+        assert [event.value for event in history[1:]] == list(range(1100))
+        await check(bus.session("fixture"))
+
+
+async def test_its_sqlite_store_opens_whole(format_1_file):
+    await check_store(format_1_file)
+
+
+def test_release_1_itself_reads_the_frozen_store(release_1, format_1_file):
+    code = """
+import sys, statebus.blocking, statebus.stores
+with statebus.blocking.StateBus(sys.argv[1]) as bus:
+    print(statebus.stores.FORMAT_VERSION, bus.session("counter").snapshot().variables["n"])
+"""
+    assert release_1.run(code, format_1_file).split() == ["1", "1099"]
+
+
 @pytest.mark.parametrize(
     "fields", [["event_of_the_future", "2030-01-01T00:00:00Z"], ["state_reset", "2030-01-01", 1]]
 )
@@ -105,3 +147,15 @@ async def test_a_memory_log_may_hold_both_records_and_events():
     async with StateBus(store) as bus:
         await bus.session("fixture").set_variable("more", 1)
         assert len(await bus.session("fixture").history()) == len(RECORDS) + 1
+
+
+@pytest.mark.embedded
+async def test_a_store_that_stays_in_format_1_gets_only_the_events_of_release_1(format_1_file):
+    async with StateBus(store_for(format_1_file, create=False)) as bus:
+        session = bus.session("remembering")
+        for text in "abc":
+            message = Message.assistant([ToolUseBlock("write", {"text": text * 5000})])
+            await session.add_message(message)
+            await session.approve(message.tool_calls[0], remember=True)
+        assert not {event.type for event in await session.history()} & SINCE_FORMAT_2
+        assert len((await session.snapshot()).permissions.rules) == 3

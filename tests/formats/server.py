@@ -1,4 +1,4 @@
-"""A loopback server that streams replies like the three APIs, and refuses a broken history."""
+"""A loopback server that streams replies like the four APIs, and refuses a broken history."""
 
 import json
 import threading
@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from statebus.formats import anthropic, openai_chat, openai_responses
+from statebus.formats import anthropic, gemini, openai_chat, openai_responses
 from tests.formats.streams import REPLIES
 from tests.formats.support import CHECKS
 
@@ -14,6 +14,7 @@ ROUTES = {
     "/v1/messages": anthropic,
     "/v1/chat/completions": openai_chat,
     "/v1/responses": openai_responses,
+    "/v1/models/test:streamGenerateContent?alt=sse": gemini,
 }
 #: Every round uses the same ids, as some servers do.
 CALLS = [("c1", "local_time", {"zone": "UTC"}), ("c2", "local_time", {"zone": "No/Where"})]
@@ -37,20 +38,21 @@ class Handler(BaseHTTPRequestHandler):
             return
         self.server.requests.append(body)
         self.server.clients.add(self.client_address)
-        last = json.dumps((body.get("messages") or body["input"])[-1])
+        last = json.dumps((body.get("messages") or body.get("contents") or body["input"])[-1])
         number = len(self.server.requests)
-        answered = any(key in last for key in ("tool_use_id", "call_id"))
+        answered = any(key in last for key in ("tool_use_id", "call_id", "functionResponse"))
         events = REPLIES[module](
             *([f"Answer {number}."] if answered else [f"Wait {number}.", *CALLS])
         )
         frames = [f"data: {json.dumps(event)}\n\n" for event in events]
         if module is openai_chat:
             frames.append("data: [DONE]\n\n")
-        else:
+        elif module is not gemini:
             frames = [
                 f"event: {e['type']}\n{frame}" for e, frame in zip(events, frames, strict=True)
             ]
-        lost = len("".join(frames[-4:])) if "Break" in last or "Stall" in last else 0
+        end = frames[-2:] if module is gemini else frames[-4:]
+        lost = len("".join(end)) if "Break" in last or "Stall" in last else 0
         self.send(200, "text/event-stream", "".join(frames), lost)
         if "Stall" in last:
             self.stall()

@@ -1,4 +1,4 @@
-"""Streams as the three APIs send them, and a way to record one."""
+"""Streams as the four APIs send them, and a way to record one."""
 
 import json
 
@@ -6,7 +6,7 @@ import anyio
 
 from statebus import Message, StateBus
 from statebus.errors import StateBusError
-from statebus.formats import anthropic, openai_chat, openai_responses
+from statebus.formats import anthropic, gemini, openai_chat, openai_responses
 
 
 def halves(text):
@@ -124,7 +124,32 @@ def responses_reply(text, *calls):
     return responses_stream(responses_items(text, *calls))
 
 
-REPLIES = {anthropic: anthropic_reply, openai_chat: chat_reply, openai_responses: responses_reply}
+def gemini_stream(parts, finish_reason="STOP"):
+    """One chunk for each part. As on Vertex AI, only the last chunk has counts."""
+
+    def chunk(parts, usage, **fields):
+        candidate = {"content": {"role": "model", "parts": parts}, **fields}
+        return {"candidates": [candidate], "usageMetadata": usage, "modelVersion": "test"}
+
+    counts = {"promptTokenCount": 5, "candidatesTokenCount": 7, "totalTokenCount": 12}
+    chunks = [chunk([part], {"trafficType": "ON_DEMAND"}) for part in parts]
+    return [*chunks, chunk([{"text": ""}], counts, finishReason=finish_reason)]
+
+
+def gemini_reply(text, *calls):
+    parts = [{"text": "Hm", "thought": True}, *({"text": piece} for piece in halves(text))]
+    for index, (id, name, given) in enumerate(calls):
+        signature = {} if index else {"thoughtSignature": "c2ln"}
+        parts.append({"functionCall": {"id": id, "name": name, "args": given}, **signature})
+    return gemini_stream(parts)
+
+
+REPLIES = {
+    anthropic: anthropic_reply,
+    gemini: gemini_reply,
+    openai_chat: chat_reply,
+    openai_responses: responses_reply,
+}
 
 
 async def cancelled_at(text, module, stream):

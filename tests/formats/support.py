@@ -1,16 +1,19 @@
-"""What the tests of the three provider formats share."""
+"""What the tests of the provider formats share."""
 
 import json
 
 from statebus import Message
-from statebus.formats import anthropic, openai_chat, openai_responses
-from tests.provider_rules import check_anthropic, check_openai_chat, check_openai_responses
+from statebus.formats import anthropic, gemini, openai_chat, openai_responses
+from tests import provider_rules
 
-FORMATS = {"anthropic": anthropic, "openai-chat": openai_chat, "openai-responses": openai_responses}
+#: The formats that have recorded traffic, by the name of its folder.
+SAMPLED = {"anthropic": anthropic, "openai-chat": openai_chat, "openai-responses": openai_responses}
+FORMATS = SAMPLED | {"gemini": gemini}
 CHECKS = {
-    anthropic: check_anthropic,
-    openai_chat: check_openai_chat,
-    openai_responses: check_openai_responses,
+    anthropic: provider_rules.check_anthropic,
+    gemini: provider_rules.check_gemini,
+    openai_chat: provider_rules.check_openai_chat,
+    openai_responses: provider_rules.check_openai_responses,
 }
 HISTORY_KEYS = ("system", "messages", "instructions", "input")
 

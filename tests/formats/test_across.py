@@ -9,7 +9,7 @@ import pytest
 from statebus import AppState, Message, MessageWindow, OpaqueBlock, TextBlock, ToolUseBlock
 from statebus.errors import FormatError, InvalidValueError, WindowTooSmallError
 from statebus.formats import anthropic, openai_chat, openai_responses
-from tests.formats.support import FORMATS, histories, valid
+from tests.formats.support import FORMATS, SAMPLED, histories, valid
 
 every_format = pytest.mark.parametrize("module", FORMATS.values(), ids=FORMATS)
 PDF = {"type": "base64", "media_type": "application/pdf", "data": "JVBERg=="}
@@ -75,7 +75,7 @@ def test_chat_fields_and_parts_stay_with_chat(module):
     assert "input_audio left out" in written and "private" not in written
 
 
-@pytest.mark.parametrize("folder", FORMATS)
+@pytest.mark.parametrize("folder", SAMPLED)
 def test_windows_of_every_recorded_history_are_valid_for_every_provider(samples, folder):
     checked = 0
     for name, body in histories(samples, folder):
@@ -94,7 +94,9 @@ def test_windows_of_every_recorded_history_are_valid_for_every_provider(samples,
 
 
 @every_format
-@pytest.mark.parametrize("body", [None, 5, b"[]", {"model": "m"}, {"messages": {}, "input": {}}])
+@pytest.mark.parametrize(
+    "body", [None, 5, b"[]", {"model": "m"}, {"messages": {}, "input": {}, "contents": 5}]
+)
 def test_what_is_no_request_is_refused(module, body):
     with pytest.raises(FormatError, match=r"must be a list|the request has no"):
         module.from_request(body)
@@ -103,7 +105,7 @@ def test_what_is_no_request_is_refused(module, body):
 @every_format
 def test_a_field_that_contains_itself_is_refused(module):
     entry = {"role": "user", "content": "Hi"}
-    entry["self"] = entry
+    entry["parts"] = [{"text": "Hi", "self": entry}]
     with pytest.raises(FormatError, match=r"\[0\]: nested too deeply"):
         module.from_request([entry])
 
@@ -117,7 +119,8 @@ def test_to_request_takes_only_messages(module):
 def test_no_sdk_is_imported():
     code = (
         "import sys, statebus.integrations.openai_agents\n"
-        "from statebus.formats import anthropic, openai_chat, openai_responses\n"
-        "sys.exit(bool({'agents', 'anthropic', 'openai', 'pydantic'} & set(sys.modules)))"
+        "from statebus.formats import anthropic, gemini, openai_chat, openai_responses\n"
+        "sdks = {'agents', 'anthropic', 'google.genai', 'openai', 'pydantic'}\n"
+        "sys.exit(bool(sdks & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -185,3 +185,49 @@ def test_a_request_can_be_changed_without_touching_the_messages():
 def test_a_malformed_message_is_named(entry, cause):
     with pytest.raises(FormatError, match=rf"messages\[1\]: .*{cause}"):
         anthropic.from_request({"system": "S", "messages": [ASK, entry]})
+
+
+REMOVAL = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}}
+EFFORT = {"role": "system", "output_config": {"effort": "low"}}
+REPLY = {"role": "assistant", "content": "Ok"}
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [EFFORT, ASK, REPLY, EFFORT | {"content": []}, ASK, EFFORT | {"content": None}],
+        [
+            ASK,
+            said("system", text("a"), REMOVAL) | {"clear_at": "never"},
+            EFFORT,
+            said("system", REMOVAL),
+            REPLY,
+        ],
+    ],
+)
+def test_system_messages_that_may_stand_come_back_as_they_were(messages):
+    assert valid(anthropic, anthropic.from_request(messages)) == {"messages": messages}
+
+
+def test_a_misplaced_system_message_loses_neither_its_settings_nor_its_changes_of_tools():
+    misplaced = said("system", text("Now"), REMOVAL) | EFFORT | {"clear_at": "never"}
+    passed = {"role": "system", "content": "Only then", "clear_at": "next_user_message"}
+    messages = anthropic.from_request([ASK, misplaced, passed, ASK, REPLY])
+    assert valid(anthropic, messages)["messages"] == [
+        ASK,
+        EFFORT | {"content": []},
+        {"role": "user", "content": "<system>Now</system>"},
+        ASK,
+        said("system", REMOVAL),
+        REPLY,
+    ]
+
+
+def test_of_two_results_in_a_row_for_one_call_only_the_later_is_sent():
+    results = [
+        {"type": "tool_result", "tool_use_id": "t1", "status": s} for s in ("running", "completed")
+    ]
+    messages = anthropic.from_request(
+        [ASK, said("assistant", USE), *(said("user", r) for r in results)]
+    )
+    assert valid(anthropic, messages)["messages"][2:] == [said("user", results[1])]

@@ -181,3 +181,24 @@ def test_a_string_input_becomes_a_list_as_the_history_grows():
 def test_a_malformed_item_is_named(item, cause):
     with pytest.raises(FormatError, match=rf"input\[1\]: .*{cause}"):
         responses.from_request([ASK, item])
+
+
+PROGRAM = {"type": "program", "id": "p", "call_id": "p1", "code": "f()", "fingerprint": "x"}
+CALLER = {"caller": {"type": "program", "caller_id": "p1"}}
+
+
+def test_the_output_for_a_programs_call_names_the_program():
+    messages = [*responses.from_request([PROGRAM, call(**CALLER)]), Message.tool_result("c", "1")]
+    assert valid(responses, messages)["input"][2] == output(**CALLER)
+
+
+def test_a_call_that_needs_its_lost_reasoning_goes_with_its_output():
+    done = {"type": "program_output", "id": "po", "call_id": "p1"}
+    items = [reasoning(), PROGRAM, call(id="fc", **CALLER), output(**CALLER), done]
+    reply, *results = responses.from_request(items)
+    assert valid(responses, [without(reply, "thinking"), *results])["input"] == [call(), output()]
+
+
+def test_a_request_to_compact_is_sent_only_as_the_last_item():
+    trigger = {"type": "compaction_trigger"}
+    assert round_trip(responses, [ASK, trigger, ASK, trigger]) == {"input": [ASK, ASK, trigger]}

@@ -7,13 +7,14 @@ import pytest
 
 from statebus import Message, MessageWindow, StateBus, Usage
 from statebus.errors import FormatError, InvalidValueError, StreamError
-from statebus.formats import anthropic, openai_chat, openai_responses
+from statebus.formats import anthropic, gemini, openai_chat, openai_responses
 from tests.formats.streams import (
     REPLIES,
     anthropic_stream,
     block_events,
     cancelled_at,
     chat_stream,
+    gemini_stream,
     recorded,
     responses_items,
     responses_stream,
@@ -65,6 +66,7 @@ async def test_a_stream_cut_anywhere_keeps_what_arrived_and_leaves_valid_windows
     [
         (anthropic, {"type": "error", "error": {"type": "overloaded", "message": "Busy"}}),
         (openai_chat, {"error": {"code": "overloaded", "message": "Busy"}}),
+        (gemini, {"error": {"code": "overloaded", "message": "Busy"}}),
         (openai_responses, {"type": "error", "code": "overloaded", "message": "Busy"}),
         (
             openai_responses,
@@ -258,6 +260,7 @@ async def test_a_response_that_ran_out_while_reasoning_says_so_and_is_not_sent_b
 async def test_an_empty_reply_is_returned_but_not_stored(module):
     events = {
         anthropic: anthropic_stream([]),
+        gemini: gemini_stream([]),
         openai_chat: chat_stream([{"content": ""}]),
         openai_responses: responses_stream(responses_items("")[1:]),
     }

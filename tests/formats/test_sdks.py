@@ -15,10 +15,10 @@ from statebus.errors import StreamError
 from statebus.formats import anthropic, openai_chat
 from tests.formats.server import CALLS, model_server
 from tests.formats.streams import cancelled_at, recorded
-from tests.formats.support import FORMATS
+from tests.formats.support import SAMPLED
 
 pytestmark = pytest.mark.anyio
-every_format = pytest.mark.parametrize("module", FORMATS.values(), ids=FORMATS)
+every_format = pytest.mark.parametrize("module", SAMPLED.values(), ids=SAMPLED)
 ROOT = Path(__file__).parents[2]
 
 

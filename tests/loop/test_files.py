@@ -71,6 +71,8 @@ async def test_text_reads_the_same_however_it_was_saved(tmp_path):
             for newline in ("\n", "\r\n", "\r"):
                 path.write_text("café\nau lait\n", encoding, newline=newline)
                 assert await session.read_file(path) == "café\nau lait\n"
+        path.write_bytes(b".\0./a\0")
+        assert await session.read_file(path) == ".\0./a\0"
         path.write_text("café", "cp1252")
         assert await session.read_file(path, "cp1252") == "café"
         for unreadable, advice in ((path, "encoding="), (tmp_path, "regular file")):

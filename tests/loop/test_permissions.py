@@ -3,7 +3,7 @@ import pytest
 
 from statebus import Rule
 from statebus.errors import ToolStateError, TurnLostError
-from tests.engine.support import reached, together
+from tests.engine.support import folded, reached, together
 from tests.loop.support import asked, calls, check_window, done, never, statuses
 
 pytestmark = pytest.mark.anyio
@@ -135,3 +135,19 @@ async def test_a_reset_ends_the_wait_for_an_approval(session, elsewhere):
             (turn.run_tool, call, never), (once_asked, elsewhere, call, elsewhere.reset)
         )
     assert type(outcome) is TurnLostError
+
+
+async def test_remembered_answers_cost_the_same_however_many_there_are(session):
+    texts = [f"[{n}]*? " + "x" * 500 for n in range(40)]
+    async with session.turn() as turn:
+        await turn.set_permissions(mode="ask")
+        for text in texts:
+            await turn.approve(*await asked(turn, "write", text=text), remember=True)
+        for text in (texts[0], texts[-1]):
+            assert not (await turn.run_tool(*await asked(turn, "write", text=text), done)).is_error
+        await turn.set_permissions(mode="deny")
+        other = texts[-1].replace("*?", "ab")
+        assert (await turn.run_tool(*await asked(turn, "write", text=other), never)).is_error
+    history = await session.history()
+    assert max(len(repr(event.to_dict())) for event in history[:-12]) < 6000
+    assert len(folded("s", history).permissions.rules) == 40

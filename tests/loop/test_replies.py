@@ -3,7 +3,7 @@ import time
 import anyio
 import pytest
 
-from statebus import Message, StateBus, TextBlock, ThinkingBlock, Usage
+from statebus import Message, StateBus, TextBlock, ThinkingBlock, ToolUseBlock, Usage
 from statebus.errors import DuplicateMessageError, InvalidValueError, MisuseError, TurnLostError
 from statebus.events import MessageAdded, ReplyDelta
 from tests.engine.support import DEADLINE, reached, reopened
@@ -182,3 +182,12 @@ async def test_a_reset_during_a_reply_stops_it_and_leaves_no_draft(session, else
                 await anyio.sleep(0.001)
     state = await session.snapshot()
     assert (list(state.messages), state.draft, state.status) == ([], None, "idle")
+
+
+async def test_a_streamed_call_keeps_its_key_from_its_start(session):
+    async with session.turn() as turn, turn.reply() as reply:
+        await reply.start_call("pay", part=0)
+        (key,) = [call.key for call in (await session.snapshot()).draft.tool_calls]
+        await reply.arguments('{"sum": 5}', part=0)
+        await reply.block(ToolUseBlock("pay", {"sum": 5}), part=0)
+    assert [(call.key, call.input) for call in reply.tool_calls] == [(key, {"sum": 5})]

@@ -126,3 +126,17 @@ async def test_a_slow_summariser_holds_up_no_other_session_and_no_write(target):
 def test_bad_arguments_are_refused_at_once(bad):
     with pytest.raises(InvalidValueError, match=next(iter(bad))):
         AutoCompact(**bad)
+
+
+@pytest.mark.parametrize("is_made_again", [False, True])
+async def test_a_session_that_is_deleted_meanwhile_is_no_failure(target, caplog, is_made_again):
+    async def summarize(messages):
+        await other.session("a").delete()
+        for text in ["new"] * 3 * is_made_again:
+            await other.session("a").add_message(Message.user(text))
+        await bus.session("a").record_usage(Usage(1, 1))
+
+    plugin = AutoCompact(summarize, threshold=300, keep=1)
+    async with running(target, plugin) as bus, running(target) as other:
+        state = await chat(bus, 3, 100)
+    assert (len(state.messages), state.summary, caplog.records) == (3 * is_made_again, None, [])

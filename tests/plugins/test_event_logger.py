@@ -4,9 +4,9 @@ import logging
 import attrs
 import pytest
 
-from statebus import Message, events
+from statebus import Message, Rule, current_tool, events
 from statebus.events import Event, UnknownEvent
-from statebus.plugins import EventLogger
+from statebus.plugins import EventLogger, Worker
 from tests.plugins.support import running
 
 pytestmark = pytest.mark.anyio
@@ -24,9 +24,11 @@ async def everything(session):
     await session.set_metadata(title=SECRET)
     await session.set_variable("name", {SECRET: SECRET})
     await session.set_tool_context(env={"TOKEN": SECRET})
-    await session.set_permissions(mode="ask")
+    await session.set_permissions([Rule("deny", "write", {"text": SECRET * 1000})], mode="ask")
     await session.add_task(SECRET)
     await session.emit(Noted(SECRET))
+    await session.set_record("theirs", SECRET.encode(), [])
+    await session.delete_records(["theirs"])
     await session.record_usage({"input_tokens": 1})
     with pytest.raises(ValueError, match=SECRET):
         async with session.turn() as turn:
@@ -36,7 +38,7 @@ async def everything(session):
             async with turn.reply() as reply:
                 await reply.thinking(SECRET)
                 await reply.tool_call("search", {"q": SECRET})
-            await session.approve(reply.tool_calls[0])
+            await session.approve(reply.tool_calls[0], remember=True)
             await turn.run_tool(reply.tool_calls[0], lambda q: q)
             await turn.finish_tool(reply.tool_calls[0], SECRET * 2)
             await turn.add_message(Message.assistant(SECRET, id="a"))
@@ -47,8 +49,29 @@ async def everything(session):
     await session.pin_message("q")
     await session.compact(lambda _: SECRET, keep=0)
     await session.remove_message("a")
+    await session.add_message(Message.assistant(SECRET, id="b"))
     await session.rewind("q")
+    await session.switch_to("b")
     await session.reset()
+    await session.set_metadata(worked=False)
+    for id in ("kept", "withdrawn"):
+        await session.send(Message.user(SECRET, id=id))
+    await session.withdraw("withdrawn")
+    await session.set_metadata(worked=True)
+    await session.answered()
+
+
+def worker():
+    async def tool():
+        await current_tool().progress(SECRET)
+        await current_tool().child_session({"title": SECRET})
+
+    async def agent(turn):
+        async with turn.reply() as reply:
+            await reply.tool_call("tool")
+        await turn.run_tool(reply.tool_calls[0], tool)
+
+    return Worker(agent, where={"worked": True})
 
 
 @pytest.fixture
@@ -58,12 +81,17 @@ def records(caplog):
 
 
 async def test_every_event_gets_a_record_and_none_holds_content(records):
-    async with running(None, EventLogger()) as bus:
+    async with running(None, EventLogger(), worker()) as bus:
         await everything(bus.session("a"))
+        await bus.session("a").erase("q")
         log = await bus.session("a").history()
     types = {getattr(events, name) for name in events.__all__} - {Event, UnknownEvent}
+    types.remove(events.SessionRemoved)
     assert {type(event) for event in log} == types | {Noted}
-    assert [(r.event["type"], r.event["seq"]) for r in records()] == [(e.type, e.seq) for e in log]
+    own = [record.event for record in records() if record.event["session_id"] == "a"]
+    assert [(event["type"], event["seq"]) for event in own] == [(e.type, e.seq) for e in log]
+    queued = next(event for event in own if event["type"] == "message_queued")
+    assert (queued["message_id"], queued["mode"]) == ("kept", "queue")
     assert SECRET not in repr([vars(record) for record in records()])
     executed = next(r.event for r in records() if r.event["type"] == "tool_executed")
     assert (executed["tool"], executed["is_error"]) == ("search", False)
@@ -71,10 +99,11 @@ async def test_every_event_gets_a_record_and_none_holds_content(records):
 
 
 async def test_content_is_there_when_asked_for(records):
-    async with running(None, EventLogger(content=True)) as bus:
+    async with running(None, EventLogger(content=True), worker()) as bus:
         await everything(bus.session("a"))
         log = await bus.session("a").history()
-    assert [record.event for record in records()] == [event.to_dict() for event in log]
+    own = [record.event for record in records() if record.event["session_id"] == "a"]
+    assert own == [event.to_dict() for event in log]
     assert SECRET in records()[0].getMessage()
 
 

@@ -10,8 +10,13 @@ from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 from opentelemetry.trace import SpanKind, StatusCode
 
 from statebus import Message, StateBus, Usage
+from statebus.formats import openai_chat
+from statebus.plugins import Worker
 from statebus.plugins.otel import OpenTelemetry
+from tests.engine.support import Gate
+from tests.formats.streams import chat_reply
 from tests.plugins.support import running, until
+from tests.runs.support import Counted, Model, answered, say
 
 pytestmark = [pytest.mark.anyio, pytest.mark.embedded]
 
@@ -87,6 +92,7 @@ async def test_a_turn_is_a_trace_named_by_the_conventions(target, otel):
         names.GEN_AI_USAGE_OUTPUT_TOKENS: 7,
         names.GEN_AI_USAGE_CACHE_READ_INPUT_TOKENS: 90,
         names.GEN_AI_USAGE_CACHE_CREATION_INPUT_TOKENS: 0,
+        "gen_ai.usage.cache_write.input_tokens": 0,
         names.GEN_AI_USAGE_REASONING_OUTPUT_TOKENS: 0,
     }
     assert tool.attributes[names.GEN_AI_TOOL_NAME] == "search"
@@ -158,6 +164,23 @@ async def test_forks_and_restores_are_not_counted_again(target, otel):
     assert (otel.started, otel.tokens()) == (6, {"input": 200, "output": 14})
 
 
+async def test_a_fork_of_what_another_bus_has_just_written_is_not_counted(target, otel):
+    async with running(target, otel.plugin) as bus, running(target) as other:
+        await exchange(other.session("a"))
+        await bus.session("a").fork("copy")
+    assert (otel.started, otel.tokens()) == (0, {})
+
+
+async def test_a_deletion_ends_the_spans_before_it_returns(target, otel):
+    async with running(target, otel.plugin) as bus:
+        with pytest.raises(Exception, match="no longer holds"):
+            async with bus.session("a").turn() as turn:
+                await bus.session("a").delete()
+                errors = otel.errors()
+                await turn.add_message(Message.user("Too late"))
+    assert errors == {"invoke_agent a1": "deleted"}
+
+
 async def test_recovering_a_crashed_turn_opens_no_span_for_it(target, otel):
     async with running(None) as source, running(target) as crashed:
         await exchange(source.session("a"))
@@ -178,3 +201,45 @@ async def test_usage_outside_a_reply_is_counted(otel):
         await session.add_message(Message.assistant("Hi", usage=Usage(10, 20)))
         await session.compact(lambda _: Message.assistant("short", usage=Usage(100, 200)), keep=0)
     assert otel.tokens() == {"input": 111, "output": 222}
+
+
+async def test_a_recorded_reply_is_named_after_the_model_that_its_stream_names(target, otel):
+    async with running(target, otel.plugin) as bus, bus.session("a").turn() as turn:
+        await openai_chat.record(turn, chat_reply("Hello"))
+    chat, _ = otel.spans
+    (duration,) = otel.points(gen_ai_metrics.GEN_AI_CLIENT_OPERATION_DURATION)
+    models = [found.attributes[names.GEN_AI_REQUEST_MODEL] for found in (chat, duration)]
+    assert (chat.name, models) == ("chat test", ["test", "test"])
+
+
+@pytest.mark.parametrize("waits_for", ["a person", "an executor"])
+async def test_a_run_that_waits_leaves_no_span_open_and_none_failed(target, otel, waits_for):
+    asks = waits_for == "a person"
+    agent = Model({"t": Counted()}) if asks else Model(outside=["t"])
+    async with running(target, otel.plugin, Worker(agent)) as bus:
+        session = bus.session("a")
+        await session.set_permissions(mode="ask" if asks else "allow")
+        await say(session, "use t")
+        await until(lambda: "invoke_agent a1" in otel.errors())
+        assert otel.started == len(otel.spans)
+        (key,) = (await session.snapshot()).tool_calls
+        await (session.approve(key) if asks else session.finish_tool(key, "ok"))
+        await answered(session)
+    names = sorted(span.name for span in otel.spans)
+    assert names == ["chat", "chat", "execute_tool t", "invoke_agent a1", "invoke_agent a1"]
+    assert {span.status.status_code for span in otel.spans} == {StatusCode.UNSET}
+
+
+async def test_each_start_of_a_call_that_is_safe_to_retry_has_its_own_span(target, otel):
+    tool = Counted(Gate())
+    async with running(target, otel.plugin) as bus, bus.session("a").turn() as turn:
+        async with turn.reply() as reply:
+            await reply.tool_call("t")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(lambda: turn.run_tool(reply.tool_calls[0], tool, retry_safe=True))
+            await tool.gate.reached.wait()
+            tasks.cancel_scope.cancel()
+        await turn.run_tool(reply.tool_calls[0], Counted(), retry_safe=True)
+    cut, whole = (span for span in otel.spans if span.name == "execute_tool t")
+    assert [span.attributes.get("error.type") for span in (cut, whole)] == ["interrupted", None]
+    assert cut.end_time <= whole.start_time

@@ -82,6 +82,18 @@ async def test_two_buses_report_exactly_the_crossings_in_the_log(target, seed):
     assert sorted(calls) == sorted(expected)
 
 
+async def test_a_fork_or_a_restore_does_not_cross_the_budget_again(target):
+    calls = []
+    async with running(target, TokenCounter(10, lambda *args: calls.append(args))) as bus:
+        for text in "12345678", "123":
+            await bus.session("a").add_message(Message.user(text))
+        await bus.session("a").fork("whole")
+        await bus.session("copy").restore(await bus.session("a").history())
+        early = await bus.session("a").fork("early", seq=1)
+        await early.add_message(Message.user("1234"))
+    assert sorted(calls) == [("a", 11), ("early", 12)]
+
+
 async def test_a_callback_that_hangs_delays_no_other_session(target):
     release, calls = anyio.Event(), []
 

@@ -79,3 +79,28 @@ def test_threads_that_branch_from_one_version_do_not_see_each_other():
     for name, tables in branches.items():
         assert {tuple(table)[1:] for table in tables} == {((name, 0), ("shared", name))}
         assert {table.get("shared") for table in tables} == {("shared", name)}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_table_with_holes_is_indexed_as_if_it_had_none(seed):
+    rng = random.Random(seed)
+    versions = [(Table.of(), [])]
+    for step in range(1500):
+        table, keys = rng.choice(versions[-2:] if rng.random() < 0.98 else versions)
+        roll, key = rng.random(), f"k{step % 400}"
+        if roll < 0.65 and key not in keys:
+            versions.append((table.add((key, step)), [*keys, key]))
+        elif keys and roll < 0.99:
+            key = rng.choice(keys)
+            versions.append((table.delete(key), [other for other in keys if other != key]))
+        elif keys:
+            index = rng.randrange(len(keys))
+            versions.append((table.before(keys[index]), keys[:index]))
+    for table, keys in versions:
+        assert [table.rows.at(index)[0] for index in range(len(table))] == keys
+        assert [table.place(key) for key in [*keys, "absent"]] == [*range(len(keys)), -1]
+
+
+def test_a_deletion_leaves_the_other_rows_where_they_are():
+    table = Table.of((f"k{number}", number) for number in range(1000))
+    assert table.delete("k0").delete("k500")._places is table._places

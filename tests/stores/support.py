@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import re
 import subprocess
 import sys
 import traceback
@@ -94,3 +95,8 @@ def leftovers(url):
         return sorted({key.decode().rpartition(":")[2] for key in keys} - {"format"})
     tables = sql(url, "SELECT tablename FROM pg_tables WHERE schemaname = '{s}'")
     return [t for (t,) in tables if t != "statebus_meta" and sql(url, f"TABLE {{s}}.{t}")]
+
+
+def as_user(url):
+    """Return a test server's URL for the user who is named after its schema or prefix."""
+    return re.sub(r"//\w*:", f"//{place(url)}:", url, count=1)

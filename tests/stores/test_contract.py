@@ -1,10 +1,25 @@
 import pytest
 
 from statebus.stores import MemoryStore, store_for
-from statebus.testing.contract import StoreContract
+from statebus.testing.contract import (
+    FileContract,
+    PackContract,
+    PositionContract,
+    RewriteContract,
+    StatusContract,
+    StoreContract,
+    SubscriberContract,
+)
 
 
-class TestMemory(StoreContract):
+class TestMemory(
+    StoreContract,
+    PositionContract,
+    StatusContract,
+    SubscriberContract,
+    RewriteContract,
+    FileContract,
+):
     @pytest.fixture
     async def store(self):
         async with MemoryStore() as store:
@@ -23,13 +38,29 @@ class Durable(StoreContract):
             yield store
 
 
-class TestSQLite(Durable):
+class TestSQLite(
+    Durable,
+    PositionContract,
+    StatusContract,
+    SubscriberContract,
+    RewriteContract,
+    FileContract,
+    PackContract,
+):
     @pytest.fixture
     def target(self, tmp_path):
         return tmp_path / "chat.db"
 
 
-class Remote(Durable):
+class Remote(
+    Durable,
+    PositionContract,
+    StatusContract,
+    SubscriberContract,
+    RewriteContract,
+    FileContract,
+    PackContract,
+):
     @pytest.fixture
     def anyio_backend(self):
         return "asyncio"

@@ -9,7 +9,7 @@ from statebus import StateBus
 from statebus.errors import CorruptLogError, StoreError
 from statebus.stores import store_for
 from tests.servers import PASSWORD, PgBouncer
-from tests.stores.support import adding, leftovers, place, sql
+from tests.stores.support import adding, as_user, leftovers, place, sql
 
 pytestmark = pytest.mark.anyio
 
@@ -104,7 +104,7 @@ async def test_commits_are_synchronous_even_where_the_default_is_not(url):
 
 async def test_a_user_needs_only_a_schema_of_their_own(url):
     sql(url, f"CREATE ROLE {{s}} LOGIN PASSWORD '{PASSWORD}'")
-    theirs = url.replace("//statebus:", f"//{place(url)}:")
+    theirs = as_user(url)
     with pytest.raises(StoreError, match=r"permission denied.*privileges"):
         await store_for(theirs).open()
     sql(url, "CREATE SCHEMA {s} AUTHORIZATION {s}")
@@ -131,9 +131,34 @@ async def test_a_damaged_record_is_named(url):
 async def test_a_statement_timeout_is_a_failure_that_stored_nothing(url, postgres_server):
     async with store_for(url) as store:
         await store.append([adding("s")])
-    async with store_for(url + "&options=-cstatement_timeout=500") as store:
+    async with store_for(url + "&options=-cstatement_timeout=100") as store:
         with psycopg.connect(postgres_server.address()) as other:
             other.execute(f"SELECT FROM {place(url)}.statebus_sessions FOR UPDATE")
             with pytest.raises(StoreError, match=r"refused.*statement timeout"):
                 await store.append([adding("a"), adding("s", 1)])
         assert await store.heads(["a", "s"]) == {"s": ("log", 1)}
+
+
+async def test_a_page_shows_where_a_record_is_missing(url):
+    async with store_for(url) as store:
+        await store.append([adding("s", 0, b"1", b"2", b"3")])
+        sql(url, "DELETE FROM {s}.statebus_records WHERE seq = 2")
+        assert (await store.read("s", 0, 9)).records == [(1, b"1"), (3, b"3")]
+        assert (await store.read("s", 1, 9)).records == [(3, b"3")]
+
+
+async def test_only_the_large_records_of_a_page_are_fetched(url, postgres_server):
+    async with store_for(url) as store:
+        await store.append([adding("s", 0, *[random.randbytes(2**20)] * 12)])
+
+    def mebibytes_fetched(first):
+        with psycopg.connect(postgres_server.address()) as db:
+            db.execute(f"SELECT {place(url)}.statebus_pages('[[\"s\", {first}, 99]]', {2**21})")
+            [(chunks,)] = db.execute(
+                "SELECT pg_stat_get_xact_tuples_fetched(indexrelid) FROM pg_index, pg_class AS c "
+                "WHERE indrelid = reltoastrelid AND c.oid = %s::regclass",
+                [f"{place(url)}.statebus_records"],
+            )
+        return round(chunks * 2000 / 2**20)
+
+    assert [mebibytes_fetched(first) for first in (1, 5, 13)] == [2, 2, 0]

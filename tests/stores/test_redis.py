@@ -1,13 +1,17 @@
 import asyncio
+import re
 
+import anyio
 import pytest
 from redis.crc import key_slot
 
 from statebus import StateBus
 from statebus.errors import CorruptLogError, StoreError
-from statebus.stores import store_for
-from tests.servers import Redis, free_port
-from tests.stores.support import adding, command, leftovers, place, until
+from statebus.stores import Rewrite, store_for
+from statebus.testing.contract._support import listening, records
+from tests.conftest import ROOT
+from tests.servers import PASSWORD, Proxy, Redis, free_port
+from tests.stores.support import adding, as_user, command, leftovers, place, until
 
 pytestmark = pytest.mark.anyio
 
@@ -101,12 +105,15 @@ async def test_a_full_server_refuses_whole_batches_and_still_reads_and_deletes()
         url = server.url()
         async with store_for(url) as store:
             await store.append([adding("s")])
+            await store.add_subscriber("n", False)
         command(url, "CONFIG", "SET", "maxmemory", 1)
         async with store_for(url) as store:
             with pytest.raises(StoreError, match="Raise maxmemory"):
                 await store.append([adding("s", 1), adding("new")])
             assert await store.heads(["s", "new"]) == {"s": ("log", 1)}
+            assert len(await store.sessions_by_status("idle", 9)) == 1
             assert await store.delete("s")
+            assert [row.session_id for row in await store.removals("n", 0, 9)] == ["s"]
 
 
 @pytest.mark.parametrize("option", ["protocol=3", "decode_responses=True"])
@@ -114,3 +121,130 @@ async def test_options_that_change_how_replies_are_read_make_no_difference(url, 
     async with StateBus(f"{url}&{option}") as bus, StateBus(f"{url}&{option}") as other:
         await bus.session("alice").set_variable("city", "Tromsø")
         assert (await other.session("alice").snapshot()).variables == {"city": "Tromsø"}
+
+
+async def test_a_health_check_leaves_a_listener_alone_and_checks_the_others():
+    def pings():
+        stats = command(url, "INFO", "commandstats")
+        return stats.get("cmdstat_ping", {"calls": 0})["calls"]
+
+    with Redis() as server:
+        url, heard = server.url(), []
+        options = "&health_check_interval=1&retry_on_timeout=true&timeout=2.5"
+        async with store_for(url + options) as store, anyio.create_task_group() as tasks:
+            tasks.start_soon(store.listen, heard.append)
+            await until(lambda: heard)
+            await store.append([adding("s")])
+            before = pings()
+            await until(lambda: pings() > before)  # The listener has been idle for 1.25 seconds.
+            await store.append([adding("t")])
+            await until(lambda: "t" in heard)
+            assert pings() >= before + 2
+            tasks.cancel_scope.cancel()
+
+
+async def test_connecting_may_take_as_long_as_the_timeout(url):
+    for options, seconds in ("&timeout=20", 20), ("&socket_connect_timeout=3", 3):
+        assert store_for(url + options)._server._new_connection().socket_connect_timeout == seconds
+
+
+async def test_the_rights_that_the_manual_names_are_enough(url):
+    manual = (ROOT / "docs" / "stores.md").read_text("utf-8")
+    [rights] = re.findall(r"ACL SETUSER app on >PASSWORD (.*)", manual)
+    words = rights.replace("statebus:", f"{place(url)}:").split()
+    command(url, "ACL", "SETUSER", place(url), "on", f">{PASSWORD}", *words)
+    large = adding("b", 0, *[b"record"] * 3000)
+    async with store_for(as_user(url).replace("/0?", "/1?")) as store, listening(store) as heard:
+        assert await store.append([adding("a", labels="x"), large]) == [True, True]
+        assert await store.append([adding("a", 1, labels="y")]) == [True]
+        await until(lambda: "a" in heard)
+        await store.write_checkpoint("a", "log", b"data")
+        assert await store.read_checkpoint("a") == b"data"
+        assert await store.lease("a", "owner", 60)
+        await store.release("a", "owner")
+        assert (await store.read("a", 1, 9)).seq == 2
+        assert [one.session_id for one in await store.sessions(9, labels=["y", "y"])] == ["a"]
+        await store.record_status([("a", ("log", 2), "idle")])
+        assert [one.status for one in await store.sessions_by_status("idle", 9)] == ["idle", None]
+        await store.write_chunk("a", "file", 0, b"data")
+        assert await store.link_files("other", ["file"]) == {"file"}
+        assert len(await store.loose_links(0, 9)) == 2
+        await store.settle_links("other", [], ["file"], 0)
+        assert await store.read_chunk("a", "file", 0) == b"data"
+        assert await store.pack(0, 9)
+        assert await store.rewrite(adding("a", 2), Rewrite([(1, b"new")], ["file"]))
+        await store.add_subscriber("n", True)
+        assert await store.attend("n", "worker", 60)
+        assert await store.delete("a")
+        assert await store.expire(0, 9) == ["b"]
+        first, second = await store.progress("n", ["a", "b"])
+        assert await store.advance("n", [(first, None)], revise=True) == [True]
+        assert await store.removals("n", 0, 9) == [second]
+        assert await store.backlog("n", None, 9) == ([], None)
+        assert list(await store.subscribers()) == ["n"]
+        assert await store.remove_subscriber("n")
+    assert not [one for one in command(url, "ACL", "LOG") if place(url).encode() in one]
+
+
+@pytest.mark.parametrize("written_by_release_1", [False, True])
+async def test_a_reader_that_is_up_to_date_has_no_record_copied(written_by_release_1):
+    with Redis() as server:
+        url, append = server.url(), adding("s", 0, bytes(2**20))
+        async with store_for(url) as store:
+            await store.append([append])
+            if written_by_release_1:
+                command(url, "HDEL", place(url) + ":{s}:head", "last")
+                await store.read("s", 1, 9)
+            command(url, "CONFIG", "RESETSTAT")
+            assert (await store.read("s", 1, 9)).commit_before == append.commit_id
+        called = command(url, "INFO", "commandstats")
+        assert "cmdstat_hmget" in called and "cmdstat_xrange" not in called
+
+
+@pytest.fixture(params=["many", "large"])
+def fork(request):
+    """An append that creates a session, and is too big for one script."""
+    if request.param == "many":
+        return adding("s", 0, *(b"record %d" % n for n in range(4500)), labels="a")
+    return adding("s", 0, *(b"record %d".ljust(3 * 2**20) % n for n in range(5)), labels="a")
+
+
+def staged(url):
+    return command(url, "KEYS", place(url) + ":*:staged:*")
+
+
+async def test_a_large_first_commit_is_sent_in_parts_and_stored_once(redis_server, url, fork):
+    with Proxy(redis_server) as proxy:
+        async with store_for(proxy.route(url)) as store:
+            proxy.lose_reply(fork.records[2][:8])
+            assert await store.append([fork, adding("t")]) == [True, True]
+            assert await store.append([fork]) == [True]
+            assert await store.append([fork._replace(commit_id=0)]) == [False]
+            assert proxy.lost_replies == 1
+            assert await records(store, "s") == list(fork.records)
+            assert [one.session_id for one in await store.sessions(9, labels="a")] == ["s"]
+    assert command(url, "TTL", place(url) + ":{s}:log") == -1
+    assert not staged(url)
+
+
+async def test_parts_are_unseen_and_expire_and_a_commit_that_lost_one_is_repeated(url, fork):
+    async with store_for(url) as store, store_for(url) as other:
+        writing = asyncio.create_task(store.append([fork]))
+        while not (keys := staged(url)):
+            await asyncio.sleep(0)
+        assert command(url, "TTL", *keys) > 0
+        assert not command(url, "EXISTS", place(url) + ":{s}:head", place(url) + ":{s}:log")
+        command(url, "DEL", *keys)
+        assert await writing == [None]
+        assert await other.read("s", 0, 1) is None
+        assert await store.append([fork]) == [True]
+        assert await records(other, "s") == list(fork.records)
+    assert not staged(url)
+
+
+async def test_a_first_commit_that_fills_the_server_gives_the_memory_back():
+    with Redis("--maxmemory", "20mb") as server:
+        async with store_for(url := server.url()) as store:
+            with pytest.raises(StoreError, match="Raise maxmemory"):
+                await store.append([adding("s", 0, *[bytes(2**20)] * 40)])
+        assert leftovers(url) == []

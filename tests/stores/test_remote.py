@@ -92,10 +92,10 @@ async def test_a_newer_format_is_refused(server):
     url = server.url()
     async with store_for(url):
         if url.startswith("redis"):
-            command(url, "SET", f"{place(url)}:format", 2)
+            command(url, "SET", f"{place(url)}:format", 3)
         else:
-            sql(url, "UPDATE {s}.statebus_meta SET format = 2")
-    await refusal(url, NewerFormatError, "format 2")
+            sql(url, "UPDATE {s}.statebus_meta SET format = 3")
+    await refusal(url, NewerFormatError, "format 3")
 
 
 async def test_workers_that_start_together_share_one_store(server):

@@ -18,7 +18,7 @@ from statebus.errors import (
     StoreUnavailableError,
 )
 from statebus.stores.sqlite import SQLiteStore
-from tests.stores.support import adding, children, output, start_together
+from tests.stores.support import adding, children, output, start_together, until
 
 pytestmark = pytest.mark.anyio
 
@@ -68,7 +68,7 @@ async def test_a_folder_and_a_missing_folder_are_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("version", "kind", "message"),
-    [("2", NewerFormatError, r"format 2.*Upgrade"), ("'x'", StoreError, "no readable")],
+    [("3", NewerFormatError, r"format 3.*Upgrade"), ("'x'", StoreError, "no readable")],
 )
 async def test_another_format_is_left_untouched(path, version, kind, message):
     run_sql(path, f"CREATE TABLE statebus_meta AS SELECT {version} AS format")
@@ -371,3 +371,28 @@ async def test_closing_ends_every_thread_and_the_store_can_open_again(path):
         assert os.listdir(path.parent) == ["chat.db"]
     with pytest.raises(MisuseError, match="not open"):
         await store.read("s", 0, 1)
+
+
+async def test_subscribers_commits_name_no_session_as_moved(tmp_path):
+    heard = []
+    async with SQLiteStore(tmp_path / "s.db", poll_interval=0.001) as store:
+        await store.append([adding("a")])
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(store.listen, heard.append)
+            await until(lambda: heard)
+            await store.add_subscriber("n", False)
+            [place] = await store.progress("n", ["a"])
+            await store.advance("n", [(place, place._replace(seq=1))])
+            await store.attend("n", "worker", 5)
+            await anyio.sleep(0.05)
+            await store.append([adding("b")])
+            await until(lambda: "b" in heard)
+            await store.append([adding("b", 1)])
+            await until(lambda: heard.count("b") == 2)
+            tasks.cancel_scope.cancel()
+        assert heard == [None, "b", "b"]
+        # Only those commits went without a sync.
+        setting = await store._writer.call(
+            lambda db, _: [db.execute("PRAGMA synchronous").fetchall()]
+        )
+        assert setting == [(2,)]

@@ -1,9 +1,9 @@
-// Drives the official AG-UI client: node agui.mjs URL TEXT [ANSWER]
+// Drives the official AG-UI client: node agui.mjs URL TEXT [ANSWER] [HISTORY]
 // With no text it attaches to the thread. It answers interrupts with ANSWER, and prints what it saw.
 import { HttpAgent } from "@ag-ui/client";
 
-const [url, text, answer] = process.argv.slice(2);
-const agent = new HttpAgent({ url, threadId: "s" });
+const [url, text, answer, history = "[]"] = process.argv.slice(2);
+const agent = new HttpAgent({ url, threadId: "s", initialMessages: JSON.parse(history) });
 const events = [];
 const subscriber = { onEvent: ({ event }) => void events.push(event) };
 

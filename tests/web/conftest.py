@@ -52,8 +52,8 @@ async def open_bus():
     """``await open_bus(store)`` gives a bus. A failure of its spawned work fails the test."""
     failures = []
     async with contextlib.AsyncExitStack() as stack:
-        yield lambda store=None: stack.enter_async_context(
-            StateBus(store, on_error=lambda error, event: failures.append(error))
+        yield lambda store=None, **options: stack.enter_async_context(
+            StateBus(store, on_error=lambda error, event: failures.append(error), **options)
         )
     assert not failures
 

@@ -38,7 +38,9 @@ async def answer(turn, message, request):
 
 
 bus = StateBus(os.environ.get("STATEBUS_STORE"))
-alone = create_app(bus, authorize=anyone, on_message=answer, show=Show(variables=True))
+alone = create_app(
+    bus, authorize=anyone, on_message=answer, show=Show(variables=True), max_upload=2**30
+)
 
 
 @asynccontextmanager

@@ -1,8 +1,10 @@
 """Logs that use every kind of event. Whatever is private by default holds the word SECRET."""
 
+import contextlib
 import random
 from datetime import date
 
+import anyio
 import attrs
 
 from statebus import (
@@ -10,23 +12,27 @@ from statebus import (
     Message,
     OpaqueBlock,
     Rule,
+    Source,
     Task,
     TextBlock,
     ThinkingBlock,
     ToolUseBlock,
     Usage,
+    current_tool,
     events,
 )
+from statebus._state import runs, turns
+from tests.engine.support import reached
 
 #: Each of these is in the log as "SECRET-name".
 SECRETS = {
     "variables": ["variable", "key"],
-    "metadata": ["metadata", "message-metadata"],
+    "metadata": ["metadata", "message-metadata", "queued-metadata"],
     "plugin_events": ["plugin"],
-    "system": ["system", "edited-system"],
+    "system": ["system", "edited-system", "queued"],
     "thinking": ["thinking", "more-thinking"],
     "summaries": ["summary"],
-    "errors": ["error"],
+    "errors": ["error", "run-error"],
     "permissions": ["rule"],
     "tool_context": ["env", "file"],
     "extras": ["signature", "redacted", "block-extra", "call-extra", "result-extra", "reply-extra"],
@@ -43,7 +49,8 @@ async def tell(session, tag=""):
     await session.set_metadata(owner="SECRET-metadata", flag=1)
     await session.set_metadata(flag=True)
     await session.set_tool_context(env={"TOKEN": "SECRET-env"})
-    await session.set_permissions(rules=[Rule("ask", "pay"), Rule("deny", "SECRET-rule")])
+    long = {"text": "x" * 5000}
+    await session.set_permissions(rules=[Rule("ask", "pay"), Rule("deny", "SECRET-rule", long)])
     await session.add_message(Message.system("SECRET-system", id=f"system{tag}"))
     await session.replace_message(f"system{tag}", "SECRET-edited-system")
     await session.set_variable("SECRET-key", "SECRET-variable")
@@ -62,6 +69,8 @@ async def tell(session, tag=""):
     await session.add_message(hello)
     await session.pin_message(hello.id)
     await _converse(session)
+    if tag in ("", "a"):  # Once is enough in a long log, before its rewind and its reset.
+        await _fail_a_run(session, tag)
     await session.record_usage(Usage(7, 1))
     await session.compact(lambda messages: "SECRET-summary", 1, keep_files=["SECRET-file"])
     extra = Message.user("Forget this")
@@ -106,31 +115,71 @@ async def _converse(session):
         await turn.submit_tool(wait)
         await turn.wait_tool(wait, timeout=0.001)
         await session.finish_tool(wait.key, "Too late")
-        await session.deny(refused.key, "No")
+        await session.deny(refused.key, "No", remember=True)
         await session.cancel()
+
+
+async def _fail_a_run(session, tag):
+    """Write a run as a worker would: its first try is cut off in a tool, and its last raises."""
+
+    async def dig():
+        await current_tool().child_session()
+        await current_tool().progress("1 of 2")
+        await reached(session, lambda state: state.tool_progress)
+        scope.cancel()
+        await anyio.sleep_forever()
+
+    await session.send(Message.user("SECRET-queued", id=f"a{tag}", source=Source("system")))
+    await session.send(Message.user("Soon", id=f"b{tag}"), "steer")
+    urgent = Message.user("Now", id=f"c{tag}", metadata={"ip": "SECRET-queued-metadata"})
+    await session.send(urgent, "interrupt")
+    await session.withdraw(f"b{tag}")
+    with anyio.CancelScope() as scope:
+        async with session.turn() as turn:
+            await turn.update(runs.take_next)
+            await turn.add_message(message := Message.assistant(ToolUseBlock("dig")))
+            await turn.run_tool(message.tool_calls[0], dig, retry_safe=True)
+    with contextlib.suppress(RuntimeError):
+        async with session.turn() as turn:
+            await turn.run_tool(message.tool_calls[0], lambda: "Dug")
+            raise RuntimeError("SECRET-run-error")
+    await session.update(lambda state: turns.end_run(state, "error", "SECRET-run-error"))
+    await session.withdraw(f"a{tag}")
 
 
 async def tell_all(session):
     """At least 200 events, of every type."""
     await session.rewind((await tell(session, "a")).id)
+    await session.send(Message.user("Lost in the reset"))
     await session.reset()
+    await session.set_record("theirs", b"\xff kept")
+    await session.delete_records(["theirs"])
     await tell(session, "b")
-    await session.rewind((await tell(session, "c")).id, drop=True)
+    await session.rewind((cut_off := await tell(session, "c")).id, drop=True)
+    before = len((await session.snapshot()).messages)
     await tell(session, "d")
+    await session.switch_to(cut_off.id)
+    await session.remove_message((await session.snapshot()).messages[before - 1].id)
     log = await session.history()
     known = {getattr(events, name).type for name in events.__all__ if "Event" not in name}
-    assert len(log) >= 200 and {event.type for event in log} >= known
+    notices = {"session_removed", "content_erased"}
+    assert len(log) >= 200 and {event.type for event in log} >= known - notices
     return log
 
 
 async def edit_at_random(session, seed, steps):
-    """Add, replace, remove and rewind anywhere in the transcript."""
+    """Add, replace, remove, rewind and switch anywhere in the transcript."""
     rng = random.Random(seed)
 
     def step(state):
         roll = rng.random()
         if roll < 0.5 or len(state.messages) < 150:
             return state.add_message(Message.user(f"m{state.seq}"))
+        if roll < 0.55 and (others := state.alternatives(None)):
+            return state.switch_to(rng.choice(others))
+        if roll < 0.6:
+            places = [state.alternatives(message.id) for message in state.messages]
+            return state.switch_to(rng.choice(max(places, key=len)))
         if roll < 0.95:
             victim = rng.choice(state.messages).id
             if roll < 0.7:

@@ -14,6 +14,7 @@ import anyio
 import httpx
 import uvicorn
 
+from statebus import StateBus
 from tests.conftest import ROOT
 
 CHROMIUM_FLAGS = [
@@ -153,6 +154,13 @@ async def stalled(url, path):
     await anyio.wait_readable(peer)
     assert peer.recv(12) == b"HTTP/1.1 200"
     return peer
+
+
+async def leave_dead_turn(session):
+    """Leave the log as a process does that is killed in the middle of a reply."""
+    async with StateBus() as gone, gone.session(session.id).turn() as turn, turn.reply() as reply:
+        await reply.text("Half")
+        await session.restore(await turn.session.history())
 
 
 async def run_node(node, script, *args):

@@ -5,7 +5,7 @@ import json
 import anyio
 import pytest
 
-from statebus import ImageBlock, Message, StateBus, TextBlock, ToolUseBlock
+from statebus import ImageBlock, Message, StateBus, TextBlock, ToolResultBlock, ToolUseBlock
 from statebus.web import Show, create_app
 from tests.web.host import FIRST, SECOND, answer
 from tests.web.story import tell
@@ -149,3 +149,37 @@ async def test_a_run_writes_only_the_users_new_messages_and_needs_each_right(ope
     assert (await client.post("/ag-ui", json=sending)).status_code == 200
     state = await session.snapshot()
     assert [m.id for m in state.messages if m.text] == ["3", "4"] and not state.variables
+
+
+@pytest.mark.parametrize("named", [False, True])
+async def test_each_of_a_calls_results_has_its_key_in_a_snapshot(open_bus, serve, named):
+    bus = await open_bus()
+    session = bus.session("s")
+    keys = []
+    for statuses in (["running", "running", "completed"], ["running", "completed"]):
+        await session.add_message(Message.assistant(ToolUseBlock("f", id="x")))
+        (call,) = (await session.snapshot()).pending_calls
+        for status in statuses:
+            key, extra = call.key if named else None, {"status": status}
+            result = ToolResultBlock("x", f"Step {len(keys)}", call_key=key, extra=extra)
+            await session.add_message(Message.user(result))
+            keys.append(call.key)
+    client = await serve(bus)
+    lines = (await client.post("/ag-ui", json=RUN)).text.splitlines()
+    sent = [json.loads(line[5:]) for line in lines if line.startswith("data:")]
+    *_, shown = (event["messages"] for event in sent if event["type"] == "MESSAGES_SNAPSHOT")
+    assert [m["toolCallId"] for m in shown if m["role"] == "tool"] == keys
+
+
+async def test_a_message_that_was_refused_does_not_hold_up_the_next(open_bus, serve):
+    bus = await open_bus()
+    client = await serve(bus, inbox=True, max_body=1000)
+    for number, refused in enumerate(("x" * 2000, " ", [{"type": "audio"}])):
+        history = [{"id": f"bad{number}", "role": "user", "content": refused}]
+        run = {"threadId": "s", "runId": "r", "messages": history}
+        assert (await client.post("/ag-ui", json=run)).status_code in (400, 413)
+        history.append({"id": f"good{number}", "role": "user", "content": "Hi"})
+        async with events(client, "/ag-ui", "POST", json=run):
+            pass
+    inbox = (await bus.session("s").snapshot()).inbox
+    assert [message.id for message in inbox] == ["good0", "good1", "good2"]

@@ -96,7 +96,7 @@ async def test_a_turn_on_one_worker_is_watched_approved_and_stopped_through_anot
         await shows(page, "Hi", FIRST, "A tool", FIRST + SECOND, "5", status="idle")
 
 
-async def test_the_example_answers_asks_and_keeps_markup_as_text(page):
+async def test_the_example_answers_queues_asks_and_keeps_markup_as_text(page):
     markup = (
         "save <script>window.hit=1</script> <img src=x onerror=window.hit=1> "
         "<a href=javascript:window.hit=1>x</a> [x](javascript:window.hit=1)"
@@ -107,10 +107,36 @@ async def test_the_example_answers_asks_and_keeps_markup_as_text(page):
         await say(page, markup)
         await shows(page, markup, reply, status="waiting")
         assert await page.locator("div :is(script, img, a)").count() == 0
+        await say(page, "Never mind")
+        other = await page.context.new_page()
+        await other.goto(server.url)
+        await page.get_by_text("Queued: Never mind").wait_for()
+        await other.get_by_role("button", name="Withdraw").click()
+        await page.get_by_text("Queued: Never mind").wait_for(state="detached")
+        await server.stop()
+        await server.start()
         await page.get_by_role("button", name="Approve").click()
-        await shows(page, markup, reply, "Saved.", status="idle")
+        await shows(page, markup, reply, "Saved.", "Anything else?", status="idle")
         assert await page.evaluate("window.hit") is None
         assert (await page.request.get(f"{server.url}/chat/sessions/other")).status == 403
+
+
+async def test_the_examples_buttons_outlast_other_changes_and_go_with_their_run(page):
+    async with Worker("examples.fastapi_chat:app", STATEBUS_STORE="chat.db") as server:
+        await page.goto(server.url)
+        await say(page, "save")
+        await say(page, "First")
+        await page.get_by_role("button", name="Withdraw").wait_for()
+        button = await page.get_by_role("button", name="Withdraw").element_handle()
+        await page.get_by_role("button", name="Approve").wait_for()
+        await say(page, "Second")
+        await page.get_by_text("Queued: Second").wait_for()
+        await button.click()
+        await page.get_by_text("Queued: First").wait_for(state="detached")
+        await page.get_by_role("button", name="Withdraw").click()
+        await page.get_by_text("Queued: Second").wait_for(state="detached")
+        await page.get_by_role("button", name="Stop").click()
+        await page.get_by_role("button", name="Approve").wait_for(state="detached")
 
 
 async def test_another_sites_page_cannot_post(page, open_bus, serve):

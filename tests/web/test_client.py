@@ -1,6 +1,7 @@
 """The served client, in Chromium, held equal to the server."""
 
 import json
+import re
 
 import anyio
 import pytest
@@ -56,6 +57,11 @@ async def test_the_view_equals_the_servers_after_every_event(page, open_bus, ser
     for view in views:
         server = await client.get("/sessions/s", params={"seq": view["seq"]})
         assert exactly(view) == exactly(server.json())
+        state = await bus.session("s").snapshot(view["seq"])
+        assert (view["status"], view["run_id"]) == (state.status, state.run_id)
+        assert [queued["id"] for queued in view["inbox"]] == [queued.id for queued in state.inbox]
+        assert view["tool_progress"] == state.tool_progress
+    assert any(view["tool_progress"] and view["children"] for view in views)
 
 
 CUT_EVERYWHERE = """async (urls) => {
@@ -112,7 +118,11 @@ async def test_earlier_pages_load_while_the_transcript_is_being_edited(page, ope
     while more:
         more, pages = await page.evaluate("session.loadEarlier(10)"), pages + 1
         view, state = await read(page), await session.snapshot()
-        assert view["messages"] == [m.to_dict() for m in state.messages[view["first_index"] :]]
+        for shown, stored in zip(
+            view["messages"], state.messages[view["first_index"] :], strict=True
+        ):
+            assert shown.pop("alternatives", [stored.id]) == state.alternatives(stored.id)
+            assert shown == stored.to_dict()
         assert view["message_count"] == len(state.messages)
     assert pages > 3 and view["first_index"] == 0
 
@@ -231,13 +241,20 @@ async def test_the_declarations_fit_real_views_and_their_use(node, open_bus, ser
         await reply.thinking("Hm")
         state = (await client.get("/sessions/s")).text
     (tmp_path / "client.d.ts").write_text((await client.get("/client.d.ts")).text)
+    script = (await client.get("/client.js")).text
+    exported = re.findall(r"^export (?:async )?\w+ (\w+)", script, re.MULTILINE)
     (tmp_path / "use.ts").write_text(f"""
-        import {{ openSession, textOf, type SessionState, type View }} from "./client.js";
+        import {{ {", ".join(exported)} }} from "./client.js";
+        import type {{ ListView, SessionState, View }} from "./client.js";
         export const state: SessionState = {state};
+        export const page: Omit<ListView, "connection"> = {(await client.get("/sessions")).text};
         declare function useSyncExternalStore<T>(s: (f: () => void) => () => void, g: () => T): T;
         const session = openSession("s", {{ headers: async () => ({{ token: "t" }}) }});
         const view: View = useSyncExternalStore(session.subscribe, session.getSnapshot);
         session.send(textOf(view.draft)).then(() => session.approve(view.open_calls[0].call.key));
+        const list = watchSessions({{ status: "waiting", limit: 5 }});
+        useSyncExternalStore(list.subscribe, list.getSnapshot).sessions[0].status === "idle";
+        searchSessions("refund", {{ limit: 5 }}).then((hits) => hits[0].metadata.title);
         // @ts-expect-error: views are read-only.
         view.messages.push(view.messages[0]);
     """)

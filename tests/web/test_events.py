@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request
 
 from statebus import Message, StateBus
 from statebus.web import Show, _events, create_app, event_stream
+from tests.faults.test_lost_writes import Forgetful, fail_over
 from tests.web.story import tell_all
 from tests.web.support import anyone, events, http, serving, stalled, until
 
@@ -85,6 +86,20 @@ async def test_deleting_a_session_ends_its_streams(bus, serve):
         async with events(client) as later:
             assert (await anext(later))["state"]["message_count"] == 1
         assert [frame["type"] async for frame in stream] == ["snapshot"]
+
+
+async def test_a_viewer_of_writes_that_the_store_lost_gets_a_snapshot(target, open_bus, serve):
+    store = Forgetful(target)
+    bus = await open_bus(store)
+    await bus.session("s").add_message(Message.user("kept"))
+    async with events(await serve(bus)) as stream:
+        await anext(stream)
+        await bus.session("s").add_message(Message.user("lost"))
+        await anext(stream)
+        await fail_over(store, target, 1, "new", "newer")
+        with anyio.fail_after(10):
+            (frame,) = [frame async for frame in stream]
+    assert (frame["type"], frame["state"]["message_count"]) == ("snapshot", 3)
 
 
 async def test_a_silent_stream_gets_heartbeats(open_bus, serve):

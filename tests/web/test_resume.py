@@ -7,7 +7,7 @@ import sys
 import anyio
 import pytest
 
-from statebus import Message, ToolUseBlock
+from statebus import Message, StateBus, ToolUseBlock
 from statebus.events import TurnStarted
 from tests.web.support import events
 
@@ -62,6 +62,15 @@ async def test_answers_with_no_turn_start_one(open_bus, serve, verb, outcome):
     assert await turns(session) == 1
 
 
+async def test_an_approval_that_comes_as_a_turn_returns_starts_another(open_bus, serve):
+    bus = await open_bus()
+    client, session = await serve(bus, on_resume=go_on), await with_calls(bus)
+    async with session.turn():
+        await client.post("/sessions/s/approve", json={"key": "m:0"})
+    assert await outcomes_when_done(session) == ["success"]
+    assert await turns(session) == 2
+
+
 async def test_a_turn_that_is_alive_keeps_the_answer_however_slow_it_is(open_bus, serve):
     bus = await open_bus()
     client, session = await serve(bus, on_resume=go_on), await with_calls(bus)
@@ -81,6 +90,30 @@ async def test_an_answer_goes_on_once_a_killed_turns_lease_is_out(open_bus, serv
     client = await serve(bus, on_resume=go_on)
     await client.post("/sessions/s/approve", json={"key": "m:0"})
     assert await outcomes_when_done(bus.session("s")) == ["success"]
+
+
+async def answered_after_its_death(bus, client):
+    """Leave the log as a process does that is killed while a call is asking."""
+    async with StateBus() as gone, gone.session("s").turn():
+        await bus.session("s").restore(await (await with_calls(gone)).history())
+    assert (await client.post("/sessions/s/approve", json={"key": "m:0"})).status_code == 200
+    return bus.session("s")
+
+
+async def test_an_answer_goes_on_though_a_viewer_ends_the_dead_turn_first(open_bus, serve):
+    bus = await open_bus()
+    session = await answered_after_its_death(bus, await serve(bus, on_resume=go_on))
+    assert await session.recover()
+    assert await outcomes_when_done(session) == ["success"]
+    assert await turns(session) == 2
+
+
+async def test_a_dead_turn_that_is_stopped_after_the_answer_stays_stopped(open_bus, serve):
+    bus = await open_bus()
+    session = await answered_after_its_death(bus, await serve(bus, on_resume=go_on))
+    assert await session.cancel()
+    await anyio.sleep(1.2)
+    assert await turns(session) == 1
 
 
 async def test_authorize_may_keep_an_answer_from_starting_a_turn(open_bus, serve):

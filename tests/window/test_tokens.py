@@ -9,6 +9,7 @@ import pytest
 
 from statebus import (
     AppState,
+    FileBlock,
     ImageBlock,
     Message,
     OpaqueBlock,
@@ -76,6 +77,19 @@ def test_every_kind_of_block_counts():
         Message.user([OpaqueBlock("document", extra={"body": text})]),
     ):
         assert estimate_tokens(message) > 200
+
+
+def test_the_estimate_of_an_attached_text_file_is_not_under_o200k(o200k):
+    rows = range(500)
+    for media_type, text in [
+        ("text/plain", CHINESE * 20),
+        ("text/x-python", inspect.getsource(fractions)),
+        ("application/json", json.dumps([{"id": n, "name": f"item {n}"} for n in rows])),
+        ("text/csv", "".join(f"{n},{n * 7919 % 1000 / 10},{n * n}\n" for n in rows)),
+        ("text/plain", "".join(f"10:{n % 60:02}:07 INFO request {n} took {n}ms\n" for n in rows)),
+    ]:
+        file = FileBlock("f1", media_type=media_type, size=len(text.encode()))
+        assert 0.95 < estimate_tokens(Message.user(file)) / len(o200k.encode(text)) < 2.6
 
 
 def test_an_inline_file_is_sized_without_regard_to_its_base64():

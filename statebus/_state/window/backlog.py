@@ -4,12 +4,15 @@ from collections import deque
 
 from statebus._model.message import Message
 from statebus._state import tools
-from statebus._state.conversation import entry_of, opens_turn, place_of
+from statebus._state.conversation import place_of
 from statebus._state.editing import summary_of
+from statebus._state.hosted import holds_results, user_speaks
 from statebus._state.state import State
+from statebus._state.window.files import MAX_BYTES, Allowance, weight, without_attachment
+from statebus._state.window.pairs import drop_unpaired
 from statebus._state.window.select import opening_prompt
 from statebus._state.window.steps import Step, joined, lone_step, stand_in_opener, step_at
-from statebus._state.window.thinking import without_signed
+from statebus._state.window.thinking import saw_erased, unsigned, without_signed
 
 
 class Backlog:
@@ -29,24 +32,36 @@ class Backlog:
         return bool(self._places)
 
     def next_portion(self, summary: Message | None, max_tokens: int) -> list[Message]:
-        """Return the summary so far and the next steps that fit with it, as a valid window."""
+        """Return the summary so far and the next steps that fit with it, as a valid window.
+
+        It can be sent as it is, so each attachment is a mark.
+        """
         state = self._state
         steps: list[Step] = []
         if summary is not None:
             steps.append(lone_step(summary, state._tokens(summary)))
             steps[0].squeeze(state, max_tokens // 2, text=True)
         room, progress = max_tokens - sum(step.tokens for step in steps), False
+        allowance = Allowance(MAX_BYTES, weight)
         while self._places:
             if step := step_at(state, self._places[0]):
                 if not steps and not step.opens:
                     steps.append(stand_in_opener(state))
                     room -= steps[0].tokens
-                if step.tokens > room and progress:
+                step.change(state, without_attachment)
+                is_heavy = step.may_hold_files and sum(map(weight, step.parts())) > allowance.left
+                if (step.tokens > room or is_heavy) and progress:
                     break
+                allowance.left -= step.fixed_weight
+                step.change(state, allowance)
                 step.squeeze(state, room, text=True)
                 steps.append(step)
                 room, progress = room - step.tokens, True
             self._places.popleft()
+        drop_unpaired(steps, waiting=False)
+        for step in steps:
+            if saw_erased(state, step):
+                step.messages[0] = unsigned(step.messages[0])
         messages = (without_signed(message) for step in steps for message in step.messages)
         return joined([message for message in messages if message.content]) if progress else []
 
@@ -72,16 +87,16 @@ def _cut(state: State, start: int, keep: int) -> int:
         place = place_of(root, record.message_id)
         if place > root.conversation.opener:
             stop = min(stop, place)
-    if size and messages[-1].tool_results:
+    if size and holds_results(messages[-1]):
         stop = min(stop, size - 1)
     if stop == size:
         return stop
     for place in range(stop, start, -1):
-        if opens_turn(messages[place]) and not messages[place].tool_results:
+        if user_speaks(messages[place]) and not holds_results(messages[place]):
             # Going back to the start of a very long turn would leave nearly all of it.
             if stop - place <= max(keep, 4):
                 return place
             break
-    while stop > start and entry_of(root, messages[stop].id).answers:
+    while stop > start and holds_results(messages[stop]):
         stop -= 1
     return stop

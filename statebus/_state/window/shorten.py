@@ -1,11 +1,14 @@
 """Making a message smaller for a window, with a mark where something is missing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
-from statebus._model.blocks import Block, ImageBlock, TextBlock, ToolResultBlock
+from statebus._model.blocks import Block, FileBlock, ImageBlock, TextBlock, ToolResultBlock
 from statebus._model.message import Message
+from statebus._state.hosted import RESPONSES, child, is_result
+from statebus._state.window.files import fit_attachments, mark_for
 
-_NO_IMAGE = TextBlock("[image left out]")
+_PRINTED = ("stdout", "stderr", "output", "result")
 _NO_BLOCK = TextBlock("[attachment left out]")
 
 
@@ -21,6 +24,9 @@ def shorten(
 
     Returns the message and its size, which is still over the limit if no more could go.
     """
+    if message.attachments:
+        message = fit_attachments(message, limit, count, share=True)
+        tokens = count(message)
     shorter, size = message, tokens
     room = max(map(_longest, message.content), default=0)
     while size > max(limit, 0):
@@ -37,6 +43,8 @@ def _longest(block: Block) -> int:
     if isinstance(block, ToolResultBlock):
         content = block.content
         return len(content) if isinstance(content, str) else max(map(_longest, content), default=0)
+    if is_result(block):
+        return len(str(child(block.extra, RESPONSES)))
     return len(block.text) if isinstance(block, TextBlock) else 0
 
 
@@ -45,12 +53,23 @@ def _clip(block: Block, room: int, text: bool) -> Block:
         if isinstance(block.content, str):
             return block.replace(content=clip_text(block.content, room))
         return block.replace(content=[_clip(part, room, True) for part in block.content])
+    if RESPONSES in block.extra and is_result(block):
+        return block.replace(extra=_clip_output(block.extra, room))
     if text and isinstance(block, TextBlock):
         clipped = clip_text(block.text, room)
         return block if clipped is block.text else TextBlock(clipped)
     if text and not room and block.type not in ("tool_use", "thinking"):
-        return _NO_IMAGE if isinstance(block, ImageBlock) else _NO_BLOCK
+        return mark_for(block) if isinstance(block, ImageBlock | FileBlock) else _NO_BLOCK
     return block
+
+
+def _clip_output(value: Any, room: int, key: str = "") -> Any:
+    """Clip what a built-in tool printed, wherever in its item that is."""
+    if isinstance(value, dict):
+        return {name: _clip_output(item, room, name) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_clip_output(item, room) for item in value]
+    return clip_text(value, room) if key in _PRINTED and isinstance(value, str) else value
 
 
 def clip_text(text: str, room: int) -> str:
@@ -59,16 +78,3 @@ def clip_text(text: str, room: int) -> str:
         return text
     head = room * 2 // 3
     return f"{text[:head]}{mark}{text[len(text) - (room - head) :]}"
-
-
-def limit_images(blocks: Sequence[Block], allowed: int) -> tuple[list[Block], int]:
-    """Keep the last ``allowed`` images. Returns the blocks, and how many more may be kept."""
-    kept: list[Block] = []
-    for block in reversed(blocks):
-        if isinstance(block, ImageBlock):
-            block, allowed = (block, allowed - 1) if allowed else (_NO_IMAGE, 0)
-        elif isinstance(block, ToolResultBlock) and not isinstance(block.content, str):
-            parts, allowed = limit_images(block.content, allowed)
-            block = block if parts == list(block.content) else block.replace(content=parts)
-        kept.append(block)
-    return kept[::-1], allowed

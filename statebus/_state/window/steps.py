@@ -1,25 +1,38 @@
 """The transcript as steps, the units that a window takes whole or not at all.
 
 A step is a user or system message, or an assistant message followed by one result for each of its
-calls. Results travel with their call wherever the transcript has them.
+calls. Results travel with their call wherever the transcript has them. The few kinds that do not
+are in `pairs`.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 
 import attrs
 
-from statebus._model.blocks import Block, TextBlock, ThinkingBlock, ToolResultBlock
+from statebus._model.blocks import (
+    Block,
+    OpaqueBlock,
+    TextBlock,
+    ThinkingBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+)
 from statebus._model.message import Message, Source
 from statebus._state import tools
 from statebus._state.base import Reader
-from statebus._state.buckets import Entry
+from statebus._state.buckets import Entry, ToolCall
 from statebus._state.conversation import entry_of, place_of
+from statebus._state.hosted import RESPONSES, child, holds_results, user_speaks
+from statebus._state.window import files
 from statebus._state.window.shorten import shorten
 
 #: The timestamp of messages that only a window has, so that a window depends on no clock.
 NO_TIME = datetime.fromtimestamp(0, UTC)
 _NO_RESULT = "This call has no result yet."
+_UNREADABLE = "This call was not run, since its arguments were cut off or could not be read."
+ERASED_MARK = TextBlock("[This message was erased.]")
 _REMOVED = "The result of this call was removed."
 
 
@@ -28,6 +41,7 @@ class Step:
     """``place`` is its first entry's index, and ``offset`` the tokens of the entries before that.
 
     ``altered`` says that it was shortened. ``settled`` is the seq of its latest entry.
+    Unless it ``may_hold_files``, it has neither files nor images.
     """
 
     entry: Entry
@@ -37,6 +51,7 @@ class Step:
     offset: int = 0
     settled: int = 0
     altered: bool = False
+    may_hold_files: bool = False
 
     @property
     def tokens(self) -> int:
@@ -44,7 +59,12 @@ class Step:
 
     @property
     def opens(self) -> bool:
-        return self.entry.message.role == "user"
+        return user_speaks(self.messages[0])
+
+    @property
+    def answers(self) -> bool:
+        """Whether the step begins with results whose calls are in an earlier step."""
+        return holds_results(self.messages[0])
 
     @property
     def has_calls(self) -> bool:
@@ -58,24 +78,54 @@ class Step:
         """Add the part of an entry that holds these blocks."""
         message, tokens = entry.message, entry.tokens
         if tuple(blocks) != message.content:
-            message = message.replace(content=blocks)
+            message = message.replace(
+                content=blocks, extra=None if message.erased else message.extra
+            )
             tokens = state._tokens(message)
         self.messages.append(message)
         self.sizes.append(tokens)
         self.settled = max(self.settled, entry.seq)
+        self.may_hold_files = self.may_hold_files or files.may_hold_files(blocks)
+
+    @property
+    def fixed_weight(self) -> int:
+        """The bytes of the files inside a provider's own tool blocks, which no mark can replace."""
+        parts = self.parts() if self.may_hold_files else ()
+        return sum(files.weight(part) for part in parts if not files.is_file(part))
+
+    def parts(self) -> Iterator[Block]:
+        return (part for message in self.messages for part in files.parts_of(message.content))
+
+    def change(self, state: Reader, change: Callable[[Block], Block]) -> None:
+        """Pass each part through ``change``, the newest first."""
+        for index in reversed(range(len(self.messages))) if self.may_hold_files else ():
+            self._put(state, index, files.changed(self.messages[index], change))
+
+    def fit_attachments(self, state: Reader, room: float, for_text: float = math.inf) -> None:
+        """Cut or mark attachments until the whole step fits in ``room`` tokens, if that does it."""
+        for index, message in enumerate(self.messages) if self.may_hold_files else ():
+            if self.tokens > room and message.attachments:
+                limit = int(self.sizes[index] + room - self.tokens)
+                fitted = files.fit_attachments(message, limit, state._tokens, for_text=for_text)
+                self._put(state, index, fitted)
+
+    def _put(self, state: Reader, index: int, message: Message) -> None:
+        if message is not self.messages[index]:
+            self.messages[index], self.sizes[index] = message, state._tokens(message)
+            self.altered = True
 
     def shorten(self, state: Reader, limit: int, *, text: bool = False) -> None:
         """Bring each message of results, or with ``text`` each message, down to the limit."""
-        for index in range(0 if text else 1, len(self.messages)):
-            message, size = self.messages[index], self.sizes[index]
-            if size > limit:
+        for index, size in enumerate(self.sizes):
+            if size > limit and (index or text or self.answers):
+                message = self.messages[index]
                 shorter, self.sizes[index] = shorten(message, size, limit, state._tokens, text=text)
                 self.messages[index] = shorter
                 self.altered |= shorter is not message
 
     def squeeze(self, state: Reader, room: int, *, text: bool = False) -> None:
         """Shorten as little as makes the whole step fit in ``room`` tokens, if anything does."""
-        start = 0 if text else 1
+        start = 0 if text or self.answers else 1
         left = room - sum(self.sizes[:start])
         sizes = sorted(self.sizes[start:])
         for done, size in enumerate(sizes):
@@ -85,6 +135,13 @@ class Step:
             left -= size
         if self.tokens > room:  # Some could not get down to their share.
             self.shorten(state, 0, text=text)
+
+    def leave_out(self, block: Block) -> None:
+        """Remove a block of the first message, and any thinking that would then end it."""
+        blocks = [other for other in self.messages[0].content if other is not block]
+        while blocks and is_signed(blocks[-1]):
+            blocks.pop()
+        self.messages[0], self.altered = self.messages[0].replace(content=blocks), True
 
     def merge_results(self, state: Reader) -> None:
         if len(self.messages) > 2:
@@ -107,46 +164,63 @@ def not_blank(blocks: Sequence[Block]) -> list[Block]:
             block = (
                 block if len(parts) == len(block.content) else block.replace(content=parts or "")
             )
+        elif isinstance(block, ToolUseBlock) and block.input_error:
+            block = block.replace(arguments=None)  # Some servers refuse a history that has them.
         if not _is_blank(block):
             kept.append(block)
     return kept
 
 
 def _is_blank(block: Block) -> bool:
+    if isinstance(block, TextBlock):
+        return not block.text.strip()
     if isinstance(block, ThinkingBlock):
         return block.stranded or not (block.signature or block.thinking.strip())
-    return isinstance(block, TextBlock) and not block.text.strip()
+    if isinstance(block, OpaqueBlock):
+        return block.type == "discarded_call" or bool(child(block.extra, RESPONSES).get("unfit"))
+    return False
 
 
 def step_at(state: Reader, place: int) -> Step | None:
     """Return the step that begins at this entry, if it has anything to send."""
     entry = state._root.conversation.entries.rows.at(place)
-    own = [block for block in entry.message.content if type(block) is not ToolResultBlock]
-    if not (blocks := not_blank(own)):
+    blocks: Sequence[Block] = entry.message.content
+    if entry.message.erased and not entry.answers:
+        blocks = (ERASED_MARK, *blocks)
+    if entry.answers:
+        own = [block for block in blocks if type(block) is not ToolResultBlock]
+        blocks = _later_results(state, entry) + own
+    if not (blocks := not_blank(blocks)):
         return None
     step = Step(entry, place)
     step.add(state, entry, blocks)
-    if entry.message.role == "assistant":
-        _add_results(state, step)
+    if entry.message.role == "assistant" and (calls := entry.message.tool_calls):
+        _add_results(state, step, calls)
     return step
 
 
-def _add_results(state: Reader, step: Step) -> None:
+def _later_results(state: Reader, entry: Entry) -> list[Block]:
+    """Return the results in an entry that are not the first for their call."""
+    rows = map(state._root.tools.calls.get, entry.answers)
+    pairs = zip(rows, _results_of(entry.message), strict=True)
+    return [result for row, result in pairs if row and row[1].result_message_id != entry.id]
+
+
+def _add_results(state: Reader, step: Step, calls: Sequence[ToolUseBlock]) -> None:
     root = state._root
-    records = [tools.find(root, call.key) for call in step.entry.message.tool_calls]
+    records = [tools.find(root, call.key) for call in calls]
     # Where ids repeat within a message, only their order pairs results with calls.
     in_order = len({record.call.id for record in records}) < len(records)
     if not in_order:
-        keys = {record.call.key for record in records}
         holders = {record.result_message_id for record in records if record.result_message_id}
         for entry in sorted((entry_of(root, id) for id in holders), key=lambda entry: entry.seq):
-            pairs = zip(entry.answers, entry.message.tool_results, strict=True)
-            step.add(state, entry, not_blank([result for key, result in pairs if key in keys]))
+            keys = {record.call.key for record in records if record.result_message_id == entry.id}
+            step.add(state, entry, _results_in(entry, keys))
     for record in records:
         if record.result is None or record.result_message_id is None:
             stand_in = Message.tool_result(
                 record.call,
-                _NO_RESULT if record.result is None else _REMOVED,
+                _why_no_result(record),
                 is_error=True,
                 error_type="no_result",
                 id=derived_id(record.call.key, "open"),
@@ -155,7 +229,25 @@ def _add_results(state: Reader, step: Step) -> None:
             step.messages.append(stand_in)
             step.sizes.append(state._tokens(stand_in))
         elif in_order:
-            step.add(state, entry_of(root, record.result_message_id), not_blank([record.result]))
+            entry = entry_of(root, record.result_message_id)
+            step.add(state, entry, _results_in(entry, {record.call.key}))
+
+
+def _why_no_result(record: ToolCall) -> str:
+    if record.result:
+        return _REMOVED
+    return _UNREADABLE if record.call.input_error else _NO_RESULT
+
+
+def _results_of(message: Message) -> list[ToolResultBlock]:
+    if message.erased:
+        return [result.replace(content=ERASED_MARK.text) for result in message.tool_results]
+    return message.tool_results
+
+
+def _results_in(entry: Entry, keys: set[str]) -> list[Block]:
+    pairs = zip(entry.answers, _results_of(entry.message), strict=True)
+    return not_blank([result for key, result in pairs if key in keys])
 
 
 def newest_first(state: Reader, floor: int, summarised_at: int) -> Iterator[Step]:

@@ -1,5 +1,6 @@
 """Anthropic messages as statebus messages."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from statebus import (
     Usage,
 )
 from statebus.errors import FormatError
+from statebus.formats._mending import FIELDS_ONLY, TOOL_CHANGES
 from statebus.formats._wire import (
     ANTHROPIC,
     as_list,
@@ -29,8 +31,10 @@ from statebus.formats._wire import (
     split_body,
     string,
 )
+from statebus.formats.anthropic._endings import with_calls_settled
 
 _ROLES = ("user", "assistant", "system")
+_LONG_NAME = re.compile(r"[a-zA-Z0-9_-]{65,128}")
 
 
 def from_request(body: object) -> list[Message]:
@@ -49,7 +53,8 @@ def from_request(body: object) -> list[Message]:
     if messages and (last := messages[-1]).role == "assistant" and _ends_in_blank(last):
         note = note_of(last, ANTHROPIC)
         messages[-1] = last.replace(extra=noted(ANTHROPIC, **note, closes=True))
-    return system + messages
+    answered = {result.tool_use_id for message in messages for result in message.tool_results}
+    return system + [with_calls_settled(m, answered) if m.tool_calls else m for m in messages]
 
 
 def _ends_in_blank(message: Message) -> bool:
@@ -61,15 +66,20 @@ def _message(entry: Mapping[str, Any], *, first: bool) -> Message:
     role: Any = string(entry, "role")
     if role not in _ROLES:
         raise FormatError(f"the role {role!r:.60} is not one of {', '.join(_ROLES)}")
-    content = _content(entry.get("content"))
+    has_settings = role == "system" and bool(entry.get("output_config"))
+    form = has_settings and form_of(entry, "content")
+    content = "" if form else _content(entry.get("content"))
     is_response = role == "assistant" and entry.get("type") == "message" and "model" in entry
     extra = noted(
         ANTHROPIC,
         list=len(content) < 2 and not isinstance(content, str) and _is_plain_text(content),
-        inline=role == "system" and not first,
+        form=form,
+        inline=role == "system" and (not first or has_settings or _changes_tools(content)),
         opens=role == "assistant" and first,
-        fields=not is_response and len(entry) > 2 and other_fields(entry, ("role", "content")),
+        fields=not is_response and other_fields(entry, ("role", "content")),
     )
+    if has_settings and not content:
+        content = [OpaqueBlock(FIELDS_ONLY)]
     if not is_response:
         return Message(role, content, extra=extra or None)
     # A whole response was put in the history. The API takes only its role and content back.
@@ -81,6 +91,10 @@ def _message(entry: Mapping[str, Any], *, first: bool) -> Message:
         usage=Usage.from_provider(entry["usage"]) if entry.get("usage") else None,
         stop_reason=entry.get("stop_reason"),
     )
+
+
+def _changes_tools(content: str | list[Block]) -> bool:
+    return not isinstance(content, str) and any(block.type in TOOL_CHANGES for block in content)
 
 
 def _is_plain_text(blocks: list[Block]) -> bool:
@@ -101,6 +115,7 @@ def read_block(data: Mapping[str, Any]) -> Block:
     if kind == "tool_use":
         extra = other_fields(data, ("type", "id", "name", "input"))
         given = as_object(data.get("input"), "a tool_use block's 'input'")
+        extra |= noted(ANTHROPIC, keep_name=bool(_LONG_NAME.fullmatch(string(data, "name"))))
         return ToolUseBlock(string(data, "name"), given, id=string(data, "id"), extra=extra)
     if kind == "tool_result":
         return _result(data)

@@ -5,8 +5,10 @@ from typing import Any
 
 from statebus import Block, Message, OpaqueBlock, Reply, ToolUseBlock, Turn
 from statebus.errors import FormatError
-from statebus.formats._stream import Recorder, Stream, cut_off, record_with, reported
+from statebus.formats._calls import cut_off
+from statebus.formats._stream import Recorder, Stream, record_with, reported
 from statebus.formats._wire import ANTHROPIC, Json, as_object, noted, other_fields, string
+from statebus.formats.anthropic._endings import CUT, VOID
 from statebus.formats.anthropic._read import read_block
 from statebus.values import freeze
 
@@ -60,6 +62,9 @@ class _Recorder(Recorder):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self.open: dict[object, _Open] = {}
+        self.calls: list[_Open] = []
+        #: A call that stopped with no arguments. What comes next shows whether it was cut off.
+        self.doubtful: _Open | None = None
         self.usage: Json = {}
         self.details: Json = {}
 
@@ -80,6 +85,7 @@ class _Recorder(Recorder):
                 # Of a block that never stopped, the arguments show whether it is whole.
                 for block in self.open.values():
                     await self.stop(block, whole=bool(block.pieces))
+                await self.settle_calls()
                 self.finished = True
             case "error":
                 raise reported(event.get("error"))
@@ -92,26 +98,56 @@ class _Recorder(Recorder):
     async def begin(self, message: Mapping[str, Any]) -> None:
         if message.get("model") is not None:
             self.reply.model = string(message, "model")
-        await self.update(message, message.get("usage"))
         # A call made from the code execution tool arrives whole, here.
-        for block in message.get("content") or ():
-            await self.reply.block(read_block(as_object(block, "a block")))
+        for entry in message.get("content") or ():
+            block = _Open(as_object(entry, "a block"))
+            await self.enter(block)
+            await self.reply.block(read_block(as_object(entry, "a block")), part=block)
+        await self.update(message, message.get("usage"))
 
     async def update(self, fields: Mapping[str, Any], usage: object) -> None:
         if fields.get("stop_reason") is not None:
             self.reply.stop_reason = string(fields, "stop_reason")
+            await self.settle_calls()
         for key in ("stop_details", "stop_sequence", "container"):
             if fields.get(key) is not None:
                 self.details |= other_fields({key: fields[key]}, ())
         self.reply.extra = freeze(noted(ANTHROPIC, list=True, **self.details))
         if usage:
             self.usage |= {k: v for k, v in as_object(usage, "'usage'").items() if v is not None}
-            await self.reply.usage(self.usage)
+            await self.count(self.usage)
+
+    async def settle_calls(self) -> None:
+        """Act on the stop reason, which comes after the calls that it applies to."""
+        reason = self.reply.stop_reason
+        if reason in VOID:
+            await self.discard_calls(str(reason))
+        await self.close_doubtful(whole=reason not in CUT)
+
+    async def close_doubtful(self, *, whole: bool) -> None:
+        block, self.doubtful = self.doubtful, None
+        if block and (closed := block.closed(whole=whole)):
+            await self.reply.block(closed, part=block)
+
+    async def enter(self, block: _Open) -> None:
+        if block.kind == "fallback":
+            await self.discard_calls("fallback")
+            self.reply.model = string(as_object(block.data.get("to"), "'to'"), "model")
+        await self.close_doubtful(whole=True)
+        if block.kind == "tool_use":
+            self.calls.append(block)
+
+    async def discard_calls(self, reason: str) -> None:
+        self.doubtful = None
+        self.open = {index: block for index, block in self.open.items() if block not in self.calls}
+        await self.discard(self.calls, reason)
 
     async def start(self, index: object, data: Mapping[str, Any]) -> None:
         if index in self.open:
             await self.stop(self.open[index], whole=False)
-        block = self.open[index] = _Open(data)
+        block = _Open(data)
+        await self.enter(block)
+        self.open[index] = block
         if block.kind == "tool_use":
             await self.reply.start_call(string(data, "name"), id=string(data, "id"), part=block)
         elif block.kind in ("text", "thinking") and data.get(block.kind):
@@ -139,5 +175,9 @@ class _Recorder(Recorder):
             await self.reply.arguments(piece, part=block)
 
     async def stop(self, block: _Open, *, whole: bool) -> None:
-        if closed := block.closed(whole=whole):
+        has_input = block.data.get("input") or "".join(block.pieces).strip()
+        if whole and block.kind == "tool_use" and not has_input:
+            await self.close_doubtful(whole=True)
+            self.doubtful = block
+        elif closed := block.closed(whole=whole):
             await self.reply.block(closed, part=block)

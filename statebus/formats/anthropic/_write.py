@@ -2,118 +2,145 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from statebus import (
     Block,
     ImageBlock,
     Message,
+    OpaqueBlock,
     TextBlock,
     ThinkingBlock,
     ToolResultBlock,
     ToolUseBlock,
     thaw,
 )
-from statebus.formats._foreign import as_text, is_item, pdf_of, split_data_url
+from statebus.formats._foreign import OPENING, as_text, is_item, pdf_of
+from statebus.formats._images import ImageLimits
+from statebus.formats._mending import Target, mended
 from statebus.formats._pairs import IdRules, Piece, arrange
 from statebus.formats._wire import (
     ANTHROPIC,
     FORMATS,
     Json,
-    checked_messages,
+    Note,
     format_of,
     located,
     note_of,
     put_content,
     with_fields,
 )
+from statebus.formats.anthropic._endings import sendable
+from statebus.formats.anthropic._system import Entry, placed, settings_of
 
 _ID_RULES = IdRules(ANTHROPIC, limit=256, safe_characters=True)
-_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
-_THINKING = ("thinking", "redacted_thinking")
-_OPENING = {"role": "user", "content": "[start of the conversation]"}
-
-
-class _Turn(NamedTuple):
-    message: Message
-    blocks: list[Json]
+_TARGET = Target(ANTHROPIC, ImageLimits(5, "base64", side=8000, side_among_many=2000))
 
 
 def to_request(messages: Iterable[Message]) -> Json:
     """Return ``messages``, and ``system`` if any, for ``client.messages.create(**request)``."""
-    given = checked_messages(messages)
-    system = list(itertools.takewhile(lambda message: message.role == "system", given))
+    given = mended(messages, _TARGET)
     with located("a message's extra"):
-        turns = _turns(arrange(given[len(system) :], _ID_RULES, gather=True))
-        request: Json = {"messages": [_message(turns, index) for index in range(len(turns))]}
-        if _needs_opening(turns):
-            request["messages"].insert(0, dict(_OPENING))
+        system = list(itertools.takewhile(_is_prompt, given))
+        pieces = arrange(given[len(system) :], _ID_RULES, gather=True)
+        entries = placed(_entries(_from_compaction(pieces)))
+        _trim_prefill(entries)
+        request: Json = {"messages": [_message(entry) for entry in entries]}
+        if _needs_opening(entries):
+            request["messages"].insert(0, {"role": "user", "content": OPENING})
         blocks = [block for message in system for block in _blocks(message.content, "system")]
-        if blocks:
-            request["system"] = _content(blocks, system[0])
+        if blocks := [block for block in blocks if block["type"] == "text"]:
+            request["system"] = _content(blocks, note_of(system[0], ANTHROPIC))
     return request
 
 
-def _turns(pieces: list[Piece]) -> list[_Turn]:
+def _is_prompt(message: Message) -> bool:
+    has_only_text = all(type(block) is not OpaqueBlock for block in message.content)
+    is_inline = note_of(message, ANTHROPIC).get("inline")
+    return message.role == "system" and not (
+        is_inline and (settings_of(message) or not has_only_text)
+    )
+
+
+def _from_compaction(pieces: list[Piece]) -> list[Piece]:
+    """A signed compaction block must come first. It stands for everything before it."""
+    for index in reversed(range(len(pieces))):
+        piece = pieces[index]
+        for number, block in enumerate(piece.blocks):
+            if block.type == "compaction" and block.extra.get("signature"):
+                return [piece._replace(blocks=piece.blocks[number:]), *pieces[index + 1 :]]
+    return pieces
+
+
+def _entries(pieces: list[Piece]) -> list[Entry]:
     """Join the results for one assistant message, and leave out messages with nothing to send."""
-    turns: list[_Turn] = []
-    for previous, piece in zip([None, *pieces], pieces, strict=False):
+    entries: list[Entry] = []
+    sent_calls: set[str] = set()
+    previous: Piece | None = None
+    for piece in pieces:
         message = piece.message
-        blocks = [_result(piece.result)] if piece.result else _blocks(piece.blocks, message.role)
-        if message.interrupted or message.stop_reason == "max_tokens":
-            blocks = _finished(blocks)
-        if previous and previous.result and (piece.result or previous.message is message):
-            turns[-1].blocks.extend(blocks)
-        elif blocks or (piece is pieces[-1] and note_of(message, ANTHROPIC).get("closes")):
-            turns.append(_Turn(message, blocks))
-    if turns and turns[-1].message.role == "assistant":
-        message, blocks = turns[-1]
-        if blocks and blocks[-1]["type"] == "text" and "closes" not in note_of(message, ANTHROPIC):
-            blocks[-1]["text"] = blocks[-1]["text"].rstrip()
-    return turns
-
-
-def _finished(blocks: list[Json]) -> list[Json]:
-    """Leave out what a reply that was cut short began: server calls, and thinking at its end."""
-    answered = [block.get("tool_use_id") for block in blocks]
-    kept = [b for b in blocks if not b["type"].endswith("_tool_use") or b.get("id") in answered]
-    while kept and kept[-1]["type"] in _THINKING:
-        kept.pop()
-    return kept
-
-
-def _needs_opening(turns: list[_Turn]) -> bool:
-    if len(turns) < 2 or turns[0].message.role != "assistant":
-        return False
-    return not note_of(turns[0].message, ANTHROPIC).get("opens")
-
-
-def _message(turns: list[_Turn], index: int) -> Json:
-    message, blocks = turns[index]
-    role = message.role
-    if role == "system" and not _may_stay_system(turns, index):
-        # Moving it into the system prompt would change the prefix that caches and thinking need.
-        role = "user"
+        if piece.call and piece.call.id not in sent_calls:
+            continue  # A result goes with its call.
+        if piece.result:
+            blocks = [_result(piece.result)]
+        else:
+            blocks = _blocks(sendable(message, piece.blocks), message.role)
         for block in blocks:
+            if block["type"] == "tool_use":
+                sent_calls.add(block["id"])
+        closes = piece is pieces[-1] and note_of(message, ANTHROPIC).get("closes")
+        if previous and previous.result and (piece.result or previous.message is message):
+            entries[-1].blocks.extend(blocks)
+        elif blocks or closes or settings_of(message):
+            entries.append(Entry(message, blocks))
+        previous = piece
+    _forget_lost_callers(entries)
+    return entries
+
+
+def _trim_prefill(entries: list[Entry]) -> None:
+    """The text of a final assistant message cannot end in whitespace."""
+    last = next((entry for entry in reversed(entries) if entry.role != "system"), None)
+    if last and last.role == "assistant" and "closes" not in note_of(last.message, ANTHROPIC):
+        for block in last.blocks[-1:]:
             if block["type"] == "text":
-                block["text"] = f"<system>{block['text']}</system>"
-    data = {"role": role, "content": _content(blocks, message)}
-    return with_fields(data, note_of(message, ANTHROPIC))
+                block["text"] = block["text"].rstrip()
 
 
-def _may_stay_system(turns: list[_Turn], index: int) -> bool:
-    if not index or not note_of(turns[index].message, ANTHROPIC).get("inline"):
+def _forget_lost_callers(entries: list[Entry]) -> None:
+    """A call that code made names the call that ran the code, which must be in the request."""
+    server_calls: list[object] = [None]
+    for entry in entries:
+        for block in entry.blocks:
+            if block["type"] == "server_tool_use":
+                server_calls.append(block.get("id"))
+            caller = block.get("caller")
+            if isinstance(caller, dict) and caller.get("tool_id") not in server_calls:
+                del block["caller"]
+
+
+def _needs_opening(entries: list[Entry]) -> bool:
+    first = next((entry for entry in entries if entry.role != "system"), None)
+    if len(entries) < 2 or first is None or first.role != "assistant":
         return False
-    before, after = turns[index - 1], turns[index + 1 : index + 2]
-    follows = before.message.role == "user" or before.blocks[-1]["type"].endswith("_tool_result")
-    return follows and all(turn.message.role == "assistant" for turn in after)
+    message, blocks = first
+    is_summary = blocks and blocks[0]["type"] == "compaction" and blocks[0].get("content")
+    return not (is_summary or note_of(message, ANTHROPIC).get("opens"))
 
 
-def _content(blocks: list[Json], message: Message) -> str | list[Json]:
-    plain = len(blocks) < 2 and all(b["type"] == "text" and len(b) == 2 for b in blocks)
-    if plain and not note_of(message, ANTHROPIC).get("list"):
-        return "".join(block["text"] for block in blocks)
-    return blocks
+def _message(entry: Entry) -> Json:
+    message, blocks = entry
+    note = note_of(message, ANTHROPIC)
+    data = put_content({"role": message.role}, "content", _content(blocks, note), note.get("form"))
+    return with_fields(data, note)
+
+
+def _content(blocks: list[Json], note: Note) -> str | list[Json]:
+    """Return a string for no block or for one of plain text, unless a list was read."""
+    if len(blocks) > 1 or note.get("list"):
+        return blocks
+    if not blocks:
+        return ""
+    return blocks[0]["text"] if blocks[0]["type"] == "text" and len(blocks[0]) == 2 else blocks
 
 
 def _blocks(blocks: Sequence[Block], role: str) -> list[Json]:
@@ -122,7 +149,7 @@ def _blocks(blocks: Sequence[Block], role: str) -> list[Json]:
 
 def _block(block: Block, role: str) -> Json | None:
     if isinstance(block, TextBlock):
-        return _written(block, text=block.text) if block.text.strip() else None
+        return _text(block) if block.text.strip() else None
     if isinstance(block, ToolUseBlock):
         return _written(block, id=block.id, name=block.name, input=thaw(block.input))
     ours = format_of(block) == ANTHROPIC
@@ -144,23 +171,29 @@ def _block(block: Block, role: str) -> Json | None:
 
 def _written(block: Block, **known: object) -> Json:
     data = {"type": block.type, **known}
-    extra = block.extra.items()
-    return data | {k: thaw(v) for k, v in extra if k not in FORMATS and k not in data}
+    for key, value in block.extra.items():
+        if key not in FORMATS and key not in data:
+            data[key] = thaw(value)
+    return data
 
 
 def _image_source(image: ImageBlock) -> Json | None:
-    media_type, data = image.media_type, image.data
-    if data is None:
-        if image.url is None:
-            source: Json | None = thaw(image.extra.get("source"))
-            return source
-        if not image.url.startswith("data:"):
-            return {"type": "url", "url": image.url}
-        media_type, data = split_data_url(image.url) or (None, None)
-    media_type = str(media_type).lower().replace("/jpg", "/jpeg")
-    if media_type not in _IMAGE_TYPES:
-        return None
-    return {"type": "base64", "media_type": media_type, "data": data}
+    if image.data is not None:
+        return {"type": "base64", "media_type": image.media_type, "data": image.data}
+    if image.url is not None:
+        return {"type": "url", "url": image.url}
+    source: Json | None = thaw(image.extra.get("source"))
+    return source
+
+
+def _text(block: TextBlock) -> Json:
+    """Leave out the fields that only a response has."""
+    data = _written(block, text=block.text)
+    data.pop("parsed_output", None)
+    for citation in data["citations"] if isinstance(data.get("citations"), list) else ():
+        if isinstance(citation, dict):
+            citation.pop("file_id", None)
+    return data
 
 
 def _result(result: ToolResultBlock) -> Json:

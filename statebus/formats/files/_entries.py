@@ -1,30 +1,49 @@
 """Near misses of the providers' formats, rewritten as entries that `from_request` reads."""
 
 import re
-from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any
 
-from statebus import Usage
-from statebus.errors import FormatError, InvalidValueError
+from statebus import Source
+from statebus.errors import FormatError
 from statebus.formats._wire import ANTHROPIC, CHAT, RESPONSES, Json
+from statebus.formats.files._content import (
+    PART_FIELDS,
+    each_fitted,
+    filled,
+    provider_fields,
+    split_results,
+    take_time,
+    take_usage,
+)
 from statebus.formats.files._frameworks import (
     CONTENT_KEYS,
     ROLE_KEYS,
-    ROLES,
     is_item,
     is_response,
     listed_calls,
+    take_role,
     unwrap,
 )
 from statebus.formats.files._parts import (
-    Calls,
     answered_id,
+    call_block,
+    chat_call,
     is_chat_call,
     result_block,
     result_content,
     rewrite_parts,
 )
-from statebus.formats.files._types import Node, Prompt, first_of, keyword
+from statebus.formats.files._readers import MESSAGE_READERS
+from statebus.formats.files._types import (
+    Calls,
+    Entry,
+    Inserted,
+    Node,
+    Prompt,
+    first_of,
+    keyword,
+    take,
+)
 
 #: The format of `Message.to_dict`.
 OURS = "statebus"
@@ -37,32 +56,56 @@ _CHAT_FIELDS = frozenset(
 ) | {"reasoning", "reasoning_content", "reasoning_details"}
 _PLAIN_ROLES = ("user", "assistant", "system")
 _OF_A_RESULT = frozenset(("role", "content", "tool_call_id", "name"))
-_TIMES = ("timestamp", "created_at", "createdAt", "create_time", "created")
 _CHAT_PARTS = ("image_url", "input_audio", "file", "refusal")
 _RESPONSES_PARTS = ("input_text", "output_text", "input_image", "input_file")
-_MILLISECONDS_FROM = 1e11
 _UNREAD_TOOL_USE = re.compile(r"(?i)(tool|function)_?(call|invocation|result|output|use)s?$")
 _ABSENT = object()
 
 
-class Entry(NamedTuple):
-    """``format`` is None if any format can read ``wire``. ``options`` are for `Message`."""
-
-    wire: Json
-    format: str | None
-    node: Node
-    options: Json
-
-
 def entries_of(node: Node, calls: Calls) -> list[Entry]:
     value = node.value
-    if type(value) is Prompt:
-        return [_entry(dict(value), node, calls)._replace(format=PROMPT)]
     if type(value) is dict and _is_exact(value):
         return [Entry(value, CHAT if len(value) > 2 else None, node, {})]
     if type(value) is dict and value.keys() >= _OF_OUR_OWN and isinstance(value["source"], dict):
         return [Entry(value, OURS, node, {})]
-    return [_entry(dict(one), node, calls) for one in unwrap(value)]
+    entries: list[Entry] = []
+    for one in unwrap(value):
+        entries += _entries(dict(one), node, calls)
+    if type(value) is Prompt:
+        return [entry._replace(format=PROMPT) for entry in entries]
+    if type(value) is Inserted:
+        source = {"source": Source(value.kind)}
+        return [entry._replace(options=entry.options | source) for entry in entries]
+    return entries
+
+
+def _entries(message: Json, node: Node, calls: Calls) -> list[Entry]:
+    if message.pop("skipped_choices", None):
+        node.report("skipped every choice of the response but the first")
+    # Anthropic and Responses mark their own messages, and no app's are marked so.
+    for reader in () if message.get("type") == "message" else MESSAGE_READERS:
+        if reader.recognises(message):
+            entries = reader.read(node.holding(message), calls)
+            return [
+                e._replace(format=reader.format) if e.format == ANTHROPIC else e for e in entries
+            ]
+    entry = _entry(message, node, calls)
+    return [] if _holds_nothing(entry) else split_results(entry)
+
+
+def _holds_nothing(entry: Entry) -> bool:
+    """Whether every part was skipped, and none was an app's own that is worth keeping."""
+    if entry.wire.get("content") != [] or "tool_calls" in entry.wire:
+        return False
+    aside = entry.options.get("metadata", {}).get(PART_FIELDS)
+    return type(aside) is list and not any(map(_is_typed_part, aside))
+
+
+def _is_typed_part(fields: object) -> bool:
+    match fields:
+        case {"part": {"type": str()}}:
+            return True
+    return False
 
 
 def _is_exact(value: Json) -> bool:
@@ -80,26 +123,29 @@ def _is_exact(value: Json) -> bool:
 
 def _entry(rest: Json, node: Node, calls: Calls) -> Entry:
     """Take from ``rest`` what is understood. What is left over is kept as metadata."""
-    options = _take_time(rest, node)
+    options = take_time(rest, node)
+    format: str | None
     if first_of(rest, ROLE_KEYS) is None:
         if not isinstance(rest.get("type"), str):
             raise FormatError(f"an object with the keys {list(rest)!r:.80} has no role")
         if "payload" in rest and not is_item(rest):
             raise FormatError(f"the {rest['type']!r:.40} record holds no message")
-        return Entry(_item(rest), RESPONSES if is_item(rest) else None, node, options)
-    if rest.get("type") == "message" and is_response(rest):
-        role, content = _take_role(rest), rest["content"]
-        content = rewrite_parts(content, calls, node.report) if type(content) is list else content
-        return Entry(rest | {"role": role, "content": content}, ANTHROPIC, node, options)
-    _lift_extras(rest)
-    if rest.pop("skipped_choices", False):
-        node.report("skipped every choice of the response but the first")
-    wire, format = _wire(rest, node, calls)
-    options |= _take_usage(rest)
+        options |= take_usage(rest)
+        item, rest = _item(rest), {}
+        wire, format = provider_fields(item, rest), RESPONSES if is_item(item) else None
+    elif rest.get("type") == "message" and is_response(rest):
+        wire, rest, format = rest, {}, ANTHROPIC
+        wire["role"] = take_role(wire)
+        if type(wire["content"]) is list:
+            wire["content"] = rewrite_parts(wire["content"], calls, node, rest)
+    else:
+        _lift_extras(rest)
+        wire, format = _wire(rest, node, calls)
+        options |= take_usage(rest)
     for key in filter(_UNREAD_TOOL_USE.search, rest):
         if rest[key] and isinstance(rest[key], dict | list):
             node.report(f"{key!r:.40} is kept as metadata, not read as tool calls or results")
-    if metadata := {key: item for key, item in rest.items() if item not in (None, "", [], {})}:
+    if metadata := filled(rest):
         options["metadata"] = metadata
     return Entry(wire, format, node, options)
 
@@ -115,7 +161,7 @@ def _item(item: Json) -> Json:
 
 
 def _wire(rest: Json, node: Node, calls: Calls) -> tuple[Json, str | None]:
-    role, content = _take_role(rest), _take(rest, CONTENT_KEYS, _ABSENT)
+    role, content = take_role(rest), take(rest, CONTENT_KEYS, _ABSENT)
     if role in ("tool", "function"):
         return _result(role, content, rest, node, calls)
     asked = _take_calls(rest)
@@ -126,21 +172,24 @@ def _wire(rest: Json, node: Node, calls: Calls) -> tuple[Json, str | None]:
     if isinstance(content, dict):
         content = content["parts"] if isinstance(content.get("parts"), list) else [content]
     if isinstance(content, list):
-        content = rewrite_parts(content, calls, node.report)
+        content = rewrite_parts(content, calls, node, rest)
     wire: Json = {"role": role} if content is _ABSENT else {"role": role, "content": content}
     format = _format_of(content)
     if format == ANTHROPIC:
-        blocks = [calls.block(call, node.report) for call in asked]
+        blocks = [call_block(call, calls, node) for call in asked]
         return wire | {"content": _with_calls(content, blocks)}, format
     if asked and isinstance(content, list):
         # LangChain leaves the Responses item of each call in the content.
         wire["content"] = [part for part in content if part["type"] != "function_call"] or None
-    if not asked and (format == RESPONSES or rest.get("type") == "message"):
-        fields = {key: rest.pop(key) for key in ("type", "id", "status", "phase") if key in rest}
+    is_typed = keyword(rest.get("type")) == "message"
+    if not asked and (format == RESPONSES or is_typed):
+        fields: Json = {key: rest.pop(key) for key in ("id", "status", "phase") if key in rest}
+        if is_typed:
+            fields["type"] = keyword(rest.pop("type"))
         return wire | fields, RESPONSES
     wire |= {key: rest.pop(key) for key in list(rest) if key in _CHAT_FIELDS}
     if asked:
-        wire["tool_calls"] = [calls.chat(call) for call in asked]
+        wire["tool_calls"] = [chat_call(call, calls) for call in asked]
     if content is _ABSENT and wire.keys() <= {"role", "name"}:
         raise FormatError("the message has no content")
     is_plain = len(wire) == 2 and isinstance(content, str | list) and role != "developer"
@@ -151,26 +200,26 @@ def _with_calls(content: list[Json], blocks: list[Json]) -> list[Json]:
     """LangChain gives a call twice, and in a streamed reply the part's input is left empty."""
     inputs = {block["id"]: block["input"] for block in blocks}
     made = {part.get("id") for part in content if part["type"] == "tool_use"}
-    filled = [
+    parts = [
         {"type": "tool_use", "id": part["id"], "name": part["name"], "input": inputs[part["id"]]}
         if part["type"] == "tool_use" and not part.get("input") and inputs.get(part.get("id"))
         else part
         for part in content
         if not (blocks and part["type"] == "function_call")
     ]
-    return filled + [block for block in blocks if block["id"] not in made]
+    return parts + [block for block in blocks if block["id"] not in made]
 
 
 def _result(role: str, content: Any, rest: Json, node: Node, calls: Calls) -> tuple[Json, str]:
     if content is _ABSENT:
-        content = _take(rest, ("output", "result"), None)
+        content = take(rest, ("output", "result"))
     if isinstance(content, list) and content and all(map(_holds_result, content)):
-        return {"role": "user", "content": rewrite_parts(content, calls, node.report)}, ANTHROPIC
+        return {"role": "user", "content": rewrite_parts(content, calls, node, rest)}, ANTHROPIC
     block = result_block(rest | {"id": None, "content": content})
-    _take(rest, ("tool_call_id", "tool_call_ids"), None)
+    take(rest, ("tool_call_id", "tool_call_ids"))
     if block.get("is_error") or _format_of(block["content"]) == ANTHROPIC:
-        return {"role": "user", "content": [block]}, ANTHROPIC
-    wire = {"role": role, "content": result_content(content)}
+        return {"role": "user", "content": [provider_fields(block, rest)]}, ANTHROPIC
+    wire = {"role": role, "content": each_fitted(result_content(content), rest)}
     if role == "tool":
         wire["tool_call_id"] = block["tool_use_id"]
     return wire | {key: rest.pop(key) for key in list(rest) if key in _CHAT_FIELDS}, CHAT
@@ -179,8 +228,7 @@ def _result(role: str, content: Any, rest: Json, node: Node, calls: Calls) -> tu
 def _holds_result(part: object) -> bool:
     if not isinstance(part, dict):
         return False
-    marks = ("functionResponse", "function_response", "toolResult")
-    return part.get("type") in ("tool_result", "tool-result") or any(map(part.get, marks))
+    return part.get("type") in ("tool_result", "tool-result") or bool(part.get("toolResult"))
 
 
 def _format_of(content: object) -> str | None:
@@ -189,6 +237,8 @@ def _format_of(content: object) -> str | None:
         return None
     kinds = [part.get("type") for part in content]
     if any(kind in ("tool_use", "tool_result", "thinking") for kind in kinds):
+        return ANTHROPIC
+    if any("citations" in part for part in content):
         return ANTHROPIC
     if any(kind in _RESPONSES_PARTS for kind in kinds):
         return RESPONSES
@@ -201,26 +251,8 @@ def _format_of(content: object) -> str | None:
     )
 
 
-def _take(rest: Json, keys: tuple[str, ...], default: object) -> Any:
-    """Remove and return the first of these fields that holds something, or that is there."""
-    present = [key for key in keys if key in rest]
-    if not present:
-        return default
-    return rest.pop(next((key for key in present if rest[key]), present[0]))
-
-
-def _take_role(rest: Json) -> str:
-    given = _take(rest, ROLE_KEYS, None)
-    role = ROLES.get(keyword(given.get("role") if isinstance(given, dict) else given))
-    if role is None:
-        raise FormatError(f"the role {given!r:.40} is not user, assistant, system or tool")
-    return role
-
-
 def _take_calls(rest: Json) -> list[Any]:
-    found = [
-        _take(rest, keys, None) for keys in (("tool_calls", "toolCalls"), ("invalid_tool_calls",))
-    ]
+    found = [take(rest, keys) for keys in (("tool_calls", "toolCalls"), ("invalid_tool_calls",))]
     return [call for calls in found if calls for call in listed_calls(calls)]
 
 
@@ -232,34 +264,3 @@ def _lift_extras(rest: Json) -> None:
         has_calls = rest.get("tool_calls") or rest.get("invalid_tool_calls")
         shadowed = ("tool_calls", "function_call") if has_calls else ()
         rest |= {k: v for k, v in extras.items() if not rest.get(k) and k not in shadowed}
-
-
-def _take_usage(rest: Json) -> Json:
-    for key in ("usage", "usage_metadata", "models_usage"):
-        if rest.get(key):
-            try:
-                usage = Usage.from_provider(rest[key])
-            except InvalidValueError:
-                continue
-            del rest[key]
-            return {"usage": usage}
-    return {}
-
-
-def _take_time(rest: Json, node: Node) -> Json:
-    given = _take(rest, _TIMES, None)
-    if given in (None, ""):
-        return {}
-    try:
-        return {"timestamp": _moment(given)}
-    except (ArithmeticError, OSError, TypeError, ValueError):
-        node.report(f"the time {given!r:.40} is not ISO 8601 or Unix time; the import's is used")
-        return {}
-
-
-def _moment(given: Any) -> datetime:
-    if isinstance(given, str) and not (len(given) > 8 and given.replace(".", "", 1).isdigit()):
-        moment = datetime.fromisoformat(given.strip().upper())
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
-    seconds = float(given)
-    return datetime.fromtimestamp(seconds / 1000 if seconds > _MILLISECONDS_FROM else seconds, UTC)

@@ -8,12 +8,13 @@ from typing import Any
 from statebus.errors import FormatError
 from statebus.formats._wire import Json, as_list, as_object
 from statebus.formats.files._parts import result_block
-from statebus.formats.files._types import first_of, keyword
+from statebus.formats.files._types import first_of, keyword, take
 from statebus.values import load_json
 
 ROLES = {
     **dict.fromkeys(("user", "human", "prompter", "customer"), "user"),
     **dict.fromkeys(("assistant", "ai", "gpt", "chatgpt", "model", "bot", "chatbot"), "assistant"),
+    **dict.fromkeys(("claude", "gemini"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function_response", "tool_response"), "tool"),
     **{role: role for role in ("system", "developer", "function", "function_call")},
 }
@@ -21,6 +22,10 @@ ROLE_KEYS = ("role", "from", "speaker", "sender", "author")
 CONTENT_KEYS = ("content", "value", "parts", "blocks", "text", "message")
 _SAYING = frozenset((*CONTENT_KEYS, "tool_calls", "toolCalls", "function_call", "refusal"))
 _ITEMS = ("_call", "_call_output", "reasoning", "item_reference", "compaction")
+_OF_A_RESPONSE = (
+    *("created", "model", "usage"),
+    *("createTime", "modelVersion", "usageMetadata", "usage_metadata", "responseId", "response_id"),
+)
 _WRAPPERS = ("message", "payload", "data", "kwargs")
 
 
@@ -28,6 +33,8 @@ def is_message(value: Any) -> bool:
     if not isinstance(value, dict):
         return _is_pair(value)
     if _has_role(value) or is_response(value) or _is_autogen(value) or _is_pydantic_ai(value):
+        return True
+    if _is_bare_content(value):
         return True
     return is_item(value) or _is_typed(value) or _wrapped(value) is not None
 
@@ -43,6 +50,10 @@ def is_response(value: Any) -> bool:
         return False
     if isinstance(choices := value.get("choices"), list):
         return any(isinstance(choice, dict) and "message" in choice for choice in choices[:1])
+    if isinstance(candidates := value.get("candidates"), list):
+        return any(
+            isinstance(one, dict) and _has_parts(one.get("content")) for one in candidates[:1]
+        )
     if value.get("object") == "response":
         return isinstance(value.get("output"), list)
     return value.get("type") == "message" and "model" in value and "content" in value
@@ -68,6 +79,8 @@ def unwrap(value: Any) -> list[Json]:
         ]
     if _has_role(value):
         return [value]
+    if _is_bare_content(value):
+        return [value | {"role": "user"}]
     if is_response(value):
         return _response(value)
     if _is_autogen(value):
@@ -81,8 +94,25 @@ def unwrap(value: Any) -> list[Json]:
     return [value]
 
 
+def take_role(rest: Json) -> str:
+    given = take(rest, ROLE_KEYS)
+    role = ROLES.get(keyword(given.get("role") if isinstance(given, dict) else given))
+    if role is None:
+        raise FormatError(f"the role {given!r:.40} is not user, assistant, system or tool")
+    return role
+
+
 def _has_role(value: Json) -> bool:
     return first_of(value, ROLE_KEYS) is not None and not _SAYING.isdisjoint(value)
+
+
+def _is_bare_content(value: Json) -> bool:
+    """Gemini takes a content with no role as the user's."""
+    return _has_parts(value) and value.keys() <= {"parts", "role"}
+
+
+def _has_parts(value: object) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("parts"), list)
 
 
 def _is_pair(value: Any) -> bool:
@@ -119,15 +149,12 @@ def _wrapped(value: Json) -> Json | None:
 def _response(body: Json) -> list[Json]:
     if body.get("object") == "response":
         return [dict(as_object(item, "an output item")) for item in body["output"]]
-    if "choices" not in body:
+    key, inner = ("candidates", "content") if "candidates" in body else ("choices", "message")
+    if key not in body:
         return [{"role": "assistant", **body}]
-    if len(body["choices"]) > 1:
-        body = body | {"choices": body["choices"][:1], "skipped_choices": True}
-    message = as_object(body["choices"][0]["message"], "a choice's 'message'")
-    kept: Json = {
-        key: body[key] for key in ("created", "model", "usage", "skipped_choices") if key in body
-    }
-    return [{"role": "assistant", **message, **kept}]
+    message = as_object(body[key][0][inner], f"the response's {inner!r}")
+    kept: Json = {name: body[name] for name in _OF_A_RESPONSE if name in body}
+    return [{"role": "assistant", **message, **kept, "skipped_choices": len(body[key]) > 1 or None}]
 
 
 def _is_autogen(value: Json) -> bool:
@@ -168,14 +195,16 @@ def _pydantic_ai(value: Json) -> list[Json]:
 
 def _request_part(part: Any) -> Json:
     kind, time = part.get("part_kind"), {"timestamp": part.get("timestamp")}
+    part = _without(part, "timestamp")
     if kind == "retry-prompt" and part.get("tool_name"):
-        return time | {"role": "user", "content": [result_block(part | {"is_error": True})]}
+        return time | {
+            "role": "user",
+            "content": [part | {"part_kind": "tool-return", "is_error": True}],
+        }
     if kind == "tool-return":
-        return time | {"role": "user", "content": [result_block(part)]}
-    return time | {
-        "role": "system" if kind == "system-prompt" else "user",
-        "content": part["content"],
-    }
+        return time | {"role": "user", "content": [part]}
+    role = "system" if kind == "system-prompt" else "user"
+    return time | _without(part, "part_kind") | {"role": role, "content": part["content"]}
 
 
 def listed_calls(content: object) -> list[Any]:

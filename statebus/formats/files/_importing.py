@@ -1,18 +1,28 @@
 """Storing a file's conversations as sessions."""
 
 import os
-from collections.abc import Awaitable, Callable, Iterator
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import anyio
 import anyio.to_thread
 import attrs
 
-from statebus import AppState, Session, StateBus
-from statebus.errors import ConflictError, FormatError, InvalidValueError
-from statebus.events import MessageAdded
-from statebus.formats.files._merging import Differs, make_room
-from statebus.formats.files._reading import OnProblem, Reading, reporter
+from statebus import AppState, Message, Session, StateBus
+from statebus.errors import (
+    ConflictError,
+    FormatError,
+    InvalidValueError,
+    NotFoundError,
+    RefusedError,
+)
+from statebus.events import MessageAdded, MessageQueued
+from statebus.formats.files._erased import Erasures, UnknownError
+from statebus.formats.files._merging import Differs, Summary, next_step
+from statebus.formats.files._problems import OnProblem, log_problem
+from statebus.formats.files._reading import Reading
 from statebus.formats.files._source import Source
 from statebus.formats.files._types import Conversation, Problem
 
@@ -24,7 +34,10 @@ _BATCH_BYTES = 4 * 2**20
 
 @attrs.frozen
 class ImportReport:
-    """The sessions that hold the file, and the counts of new messages and of problems."""
+    """The sessions that hold the file, and the counts of new messages and of problems.
+
+    Problems of one kind count as one, and skipped bookkeeping is not counted.
+    """
 
     sessions: tuple[str, ...]
     added: int
@@ -56,25 +69,28 @@ async def import_file(
         await anyio.to_thread.run_sync(source.prepare)
         if strict or session_id is not None:
             await _check(source, strict, only_one=session_id is not None)
-        job = _Import(bus, source.name, session_id, strict, delay, reporter(False, on_problem))
-        problems: list[Problem] = []
-        reading = Reading(source, problems.append)
-        with _in_a_thread(reading) as next_batch:
-            while (batch := await next_batch()) is not None:
-                for problem in problems:
-                    job.report(problem)
-                problems.clear()
-                await job.store(batch)
-                if on_progress is not None:
-                    on_progress(reading.records.position, source.size)
+        job = _Import(bus, source.name, session_id, strict, delay, on_problem or log_problem)
+        reading = Reading(source, job.unreported.append)
+        try:
+            with _in_a_thread(reading) as next_batch:
+                while (batch := await next_batch()) is not None:
+                    job.catch_up()
+                    await job.store(batch)
+                    if on_progress is not None:
+                        on_progress(reading.position, source.size)
+            await job.finish()
+        finally:
+            job.catch_up()
     return ImportReport(tuple(job.sessions), job.added, job.problems)
 
 
 async def _check(source: Source, strict: bool, *, only_one: bool) -> None:
-    reading = Reading(source, reporter(strict, lambda problem: None))
+    reading = Reading(source, lambda problem: None, strict=strict)
     seen: list[Conversation] = []
     with _in_a_thread(reading) as next_batch:
         while (batch := await next_batch()) is not None:
+            for _, path in (file for conversation in batch for file in conversation.attachments):
+                path.unlink()
             seen = seen[:1] + batch
             if only_one and len({conversation.id for conversation in seen}) > 1:
                 raise InvalidValueError(
@@ -101,9 +117,9 @@ def _batches(found: Iterator[Conversation], reading: Reading) -> Iterator[list[C
     size = start = 0
     for conversation in found:
         is_full = len(batch) >= _BATCH_CONVERSATIONS or size >= _BATCH_MESSAGES
-        if is_full or conversation.id in batch or reading.records.position - start > _BATCH_BYTES:
+        if is_full or conversation.id in batch or reading.position - start > _BATCH_BYTES:
             yield list(batch.values())
-            batch, size, start = {}, 0, reading.records.position
+            batch, size, start = {}, 0, reading.position
         batch[conversation.id] = conversation
         size += len(conversation.messages) + len(conversation.events)
     yield list(batch.values())
@@ -122,10 +138,24 @@ class _Import:
     problems: int = 0
     #: The logs that went to a session of another id, so that their later parts follow.
     moved: dict[tuple[str, str], str] = attrs.field(factory=dict)
+    #: Where the latest log of each id in the file went.
+    logs: dict[str, str] = attrs.field(factory=dict)
+    #: The ids of the attachments that each of those sessions refers to, once that is needed.
+    named: dict[str, set[str]] = attrs.field(factory=dict)
+    #: The event that each session still lacks, of the parts so far.
+    kept_back: dict[str, Conversation] = attrs.field(factory=dict)
+    #: What the reading thread has found, for `catch_up` to report on the event loop.
+    unreported: list[Problem] = attrs.field(factory=list)
 
     def report(self, problem: Problem) -> None:
-        self.problems += 1
+        self.problems += not problem.bookkeeping
         self.on_problem(problem)
+
+    def catch_up(self) -> None:
+        problems = self.unreported.copy()
+        self.unreported.clear()
+        for problem in problems:
+            self.report(problem)
 
     async def store(self, batch: list[Conversation]) -> None:
         stored: dict[int, str] = {}
@@ -134,7 +164,10 @@ class _Import:
         async def store_one(index: int, conversation: Conversation) -> None:
             try:
                 write = self._store_log if conversation.events else self._store_messages
-                stored[index] = await write(conversation)
+                if conversation.attachments:
+                    await self._store_attachments(conversation)
+                else:
+                    stored[index] = await write(conversation)
             except Exception as error:
                 failures.append(error)
 
@@ -143,7 +176,7 @@ class _Import:
                 tasks.start_soon(store_one, index, conversation)
         if failures:
             raise failures[0]
-        self.sessions.update((stored[index], None) for index in range(len(batch)))
+        self.sessions.update((stored[index], None) for index in sorted(stored))
 
     async def _store_messages(self, conversation: Conversation) -> str:
         session_id, clash = self.session_id or conversation.id, None
@@ -155,28 +188,57 @@ class _Import:
                 clash = clash or differs
                 self._allow_move(conversation, clash)
                 session_id = f"{conversation.id:.240}~{differs.mark}"
+            except RefusedError as refusal:
+                refusal.add_note(str(self._at(conversation, f"refused in session {session_id!r}")))
+                raise
         self.added += added
         if clash:
             self._report_move(conversation, clash, session_id)
         return session_id
 
     async def _add(self, session: Session, conversation: Conversation) -> int:
-        def add_all(state: AppState) -> int:
-            is_new = not state.seq
-            lacking = make_room(state, conversation.messages)
-            for message in lacking:
-                state.add_message(message)
-            if is_new:
-                state.set_metadata(conversation.metadata)
-            return len(lacking)
+        """Add the messages that the session lacks, and compact it wherever the app did."""
+        added, done, erasures = 0, 0, Erasures()
+        while True:
+            try:
+                more, summary = await self._add_to_summary(session, conversation, done, erasures)
+            except UnknownError:
+                await erasures.read(session)
+                continue
+            added += more
+            if summary is None:
+                break
+            if not erasures.ids and not await _compact(session, summary):
+                self.report(self._at(conversation, "skipped a summary that covers no new message"))
+            done = summary.position + 1
+        if erasures.ids:
+            text = (
+                f"skipped: what session {session.id!r} has erased, and the file's summaries; if "
+                "this is another conversation, import it under another session id"
+            )
+            self.report(self._at(conversation, text))
+        return added
 
-        if self.delay is None:
-            return await session.update(add_all)
-        lacking = await session.update(lambda state: make_room(state, conversation.messages))
-        for message in lacking:
-            await session.add_message(message)
-            await anyio.sleep(self.delay)
-        return len(lacking)
+    async def _add_to_summary(
+        self, session: Session, conversation: Conversation, done: int, erasures: Erasures
+    ) -> tuple[int, Summary | None]:
+        def step(state: AppState) -> tuple[list[Message], Summary | None]:
+            is_new = not state.seq
+            lacking, summary = next_step(state, conversation.messages, done, self.bus.guarded)
+            erasures.check(state, lacking, summary)
+            if self.delay is None:
+                for message in lacking:
+                    state.add_message(message)
+                if is_new:
+                    state.set_metadata(conversation.metadata)
+            return lacking, summary
+
+        lacking, summary = await session.update(step)
+        if self.delay is not None:
+            for message in lacking:
+                await session.add_message(message)
+                await anyio.sleep(self.delay)
+        return len(lacking), summary
 
     async def _store_log(self, conversation: Conversation) -> str:
         first = conversation.events[0]
@@ -191,15 +253,56 @@ class _Import:
             session_id = self.moved[log] = f"{conversation.id:.240}~{first.log_id:.8}"
             await self._restore(self.bus.session(session_id), conversation)
             self._report_move(conversation, clash, session_id)
+        self.logs[conversation.id] = session_id
+        self.named.pop(session_id, None)
         return session_id
 
+    async def _store_attachments(self, conversation: Conversation) -> None:
+        """They follow their log, which shows whether the session has erased them since."""
+        if conversation.id not in self.logs:
+            self.report(self._at(conversation, "skipped: an attachment that comes before its log"))
+            return
+        session = self.bus.session(self.logs[conversation.id])
+        if session.id not in self.named:
+            self.named[session.id] = {block.id for block in await session.attachments()}
+        last, info = self.kept_back.get(session.id), await session.info()
+        # A session that still lacks the file's last event has had no erasure but the file's own.
+        is_behind = last is not None and (info.seq if info else 0) < last.events[0].seq
+        for block, path in conversation.attachments:
+            if is_behind or block.id in self.named[session.id]:
+                try:
+                    await session.find_attachment(block.id)
+                except NotFoundError:
+                    kind, name = block.media_type, block.name
+                    await session.attach(_pieces(path), media_type=kind, name=name, id=block.id)
+            await anyio.Path(path).unlink()
+
     async def _restore(self, session: Session, conversation: Conversation) -> None:
+        """Keep back the last event of a log that has runs, until it is known to be the last."""
         events = conversation.events
-        step = len(events) if self.delay is None else 1
+        if earlier := self.kept_back.pop(session.id, None):
+            is_next = earlier.events[0].cursor == f"{events[0].log_id}.{events[0].seq - 1}"
+            await self._write(session, earlier, partial=is_next)
+        if not (earlier or events[0].seq > 1 or any(type(e) is MessageQueued for e in events)):
+            await self._write(session, conversation, partial=False)
+            return
+        await self._write(session, attrs.evolve(conversation, events=events[:-1]), partial=True)
+        self.kept_back[session.id] = attrs.evolve(conversation, events=events[-1:])
+
+    async def finish(self) -> None:
+        for session_id, last in self.kept_back.items():
+            try:
+                await self._write(self.bus.session(session_id), last, partial=False)
+            except ConflictError as clash:
+                raise self._conflict(last, clash) from None
+
+    async def _write(self, session: Session, conversation: Conversation, partial: bool) -> None:
+        events = conversation.events
+        step = max(len(events), 1) if self.delay is None else 1
         for start in range(0, len(events), step):
             run = events[start : start + step]
             try:
-                new = await session.restore(run)
+                new = await session.restore(run, partial=partial)
             except InvalidValueError as error:
                 raise FormatError(str(self._at(conversation, str(error)))) from None
             self.added += sum(type(event) is MessageAdded for event in run[len(run) - new :])
@@ -218,6 +321,20 @@ class _Import:
 
     def _at(self, conversation: Conversation, text: str) -> Problem:
         return Problem(self.path, conversation.line, text)
+
+
+async def _pieces(path: Path) -> AsyncIterator[bytes]:
+    """Given the path itself, ``attach`` would name a nameless attachment after it."""
+    async with await anyio.open_file(path, "rb") as file:
+        while piece := await file.read(2**20):
+            yield piece
+
+
+async def _compact(session: Session, summary: Summary) -> Message | None:
+    async def as_written(covered: list[Message]) -> Message:
+        return summary.message
+
+    return await session.compact(as_written, summary.keep, max_tokens=sys.maxsize // 4)
 
 
 def _cause(clash: ConflictError) -> str:

@@ -1,23 +1,26 @@
 """Images and documents as frameworks save them, rewritten as Anthropic's blocks."""
 
+import binascii
 import re
+from contextlib import suppress
 
+from statebus.errors import FormatError
+from statebus.formats._foreign import standard_base64
 from statebus.formats._wire import Json
 from statebus.formats.files._types import first_of
 
 _MEDIA_TYPES = ("mime_type", "mimeType", "media_type", "mediaType", "image_mimetype")
-_PAYLOADS = ("base64", "data", "image", "url", "file_uri", "fileUri")
-_WRAPPERS = ("inlineData", "inline_data", "fileData", "file_data")
+_PAYLOADS = ("base64", "data", "image", "url")
 _KINDS = ("image", "file", "binary", "image-url", "document-url")
+#: The fields of a part that `media_block` reads.
+MEDIA_KEYS = (*_MEDIA_TYPES, *_PAYLOADS, "kind")
+NAMED_UPLOAD = "skipped: an uploaded file, of which the export has only the name"
 _DATA_URL = re.compile(r"data:([^;,]*);base64,")
-# Pydantic writes bytes in the URL-safe alphabet, which providers refuse.
-_TO_STANDARD = str.maketrans("-_", "+/")
+_HOLDS_FILE = re.compile(f"https?://|{_DATA_URL.pattern}")
 
 
 def media_block(part: Json) -> Json | None:
     """Return None unless the part is media in a shape that no provider's request has."""
-    if isinstance(inner := first_of(part, _WRAPPERS), dict):
-        return _block(first_of(inner, _MEDIA_TYPES), first_of(inner, _PAYLOADS))
     kind = first_of(part, ("type", "kind", "block_type"))
     if kind in _KINDS and not isinstance(part.get("source"), dict):
         usual = "image/png" if kind.startswith("image") else None
@@ -26,6 +29,26 @@ def media_block(part: Json) -> Json | None:
         case {"image": {"format": str(format), "source": {"bytes": data}}}:
             return _block(f"image/{format}", data)
     return None
+
+
+def uploaded_block(media_type: object, payload: object, name: object = None) -> Json:
+    """Return the block for a file in an app's chat, or raise `FormatError` to say why not."""
+    block = _block(media_type, payload) if _HOLDS_FILE.match(str(payload)) else None
+    if block is None:
+        raise FormatError("the file that it names is kept elsewhere")
+    source = block["source"]
+    kind = source.get("media_type", media_type)
+    if kind.startswith("image/") or kind == "application/pdf":
+        return block
+    if "data" in source and (kind.startswith("text/") or kind == "application/json"):
+        with suppress(ValueError):
+            return text_document(binascii.a2b_base64(source["data"]).decode(), name)
+    raise FormatError(f"a file of the type {kind!r:.60} is not an image, a PDF or UTF-8 text")
+
+
+def text_document(text: str, name: object) -> Json:
+    source = {"type": "text", "media_type": "text/plain", "data": text}
+    return {"type": "document", "source": source} | ({"title": name} if name else {})
 
 
 def _block(media_type: object, payload: object) -> Json | None:
@@ -38,6 +61,6 @@ def _block(media_type: object, payload: object) -> Json | None:
     source = (
         {"type": "url", "url": payload}
         if ":" in payload
-        else {"type": "base64", "media_type": media_type, "data": payload.translate(_TO_STANDARD)}
+        else {"type": "base64", "media_type": media_type, "data": standard_base64(payload)}
     )
     return {"type": "image" if media_type.startswith("image/") else "document", "source": source}

@@ -8,51 +8,59 @@ from typing import Any
 
 from statebus import Block, Message, TextBlock, ToolResultBlock, ToolUseBlock
 from statebus.errors import InvalidValueError
-from statebus.formats import anthropic, openai_chat, openai_responses
-from statebus.formats._wire import ANTHROPIC, BAD_SHAPE, CHAT, RESPONSES
-from statebus.formats.files._entries import OURS, PROMPT, Entry, entries_of
-from statebus.formats.files._parts import NO_ID, Calls
-from statebus.formats.files._types import Node
-from statebus.formats.openai_responses._read import is_from_model
+from statebus.formats import anthropic, gemini, openai_chat, openai_responses
+from statebus.formats._wire import ANTHROPIC, BAD_SHAPE, CHAT, GEMINI, RESPONSES, Json
+from statebus.formats.files._content import merge_metadata
+from statebus.formats.files._entries import OURS, PROMPT, entries_of
+from statebus.formats.files._parts import NO_ID
+from statebus.formats.files._types import Calls, Entry, Found, Node, first_of
 
+#: An app's reader writes Anthropic's blocks, under the app's name.
 _READERS: dict[str, Callable[[Any], list[Message]]] = {
     ANTHROPIC: anthropic.from_request,
     CHAT: openai_chat.from_request,
     RESPONSES: openai_responses.from_request,
+    GEMINI: gemini.from_request,
     PROMPT: anthropic.from_request,
     OURS: lambda dicts: [Message.from_dict(data) for data in dicts],
 }
 _INDEX = re.compile(r"^\w+\[0\]: ")
 
 
-def read_messages(nodes: Iterable[Node], hint: str | None = None) -> tuple[str, list[Message]]:
-    """Return the main format and the messages. ``hint`` is the format if no entry shows one."""
-    entries = list(_entries(nodes))
+def read_messages(found: Found) -> tuple[str, list[Message]]:
+    """Return the format, which is the app's or that of most entries, and the messages."""
+    entries = list(_entries(found))
     shown = Counter(entry.format for entry in entries if entry.format not in (None, PROMPT))
-    main = max(shown, key=shown.__getitem__, default=None) or hint or CHAT
+    main = max(shown, key=shown.__getitem__, default=None) or found.hint or CHAT
+    plain = CHAT if main == GEMINI else main
     pairs = _Pairs()
+    ids: set[str] = set()
     messages: list[Message] = []
-    for format, run in itertools.groupby(entries, lambda entry: entry.format or main):
+    for format, run in itertools.groupby(entries, lambda entry: entry.format or plain):
         for message, entry in _convert(format, list(run)):
+            if message.id in ids:
+                entry.node.report(f"skipped: the message id {message.id!r} came before", "same id")
+                continue
+            ids.add(message.id)
             try:
                 message = _with_options(message, entry) if entry.options else message
                 messages.append(pairs.fit(message, entry.node))
             except InvalidValueError as error:
                 entry.node.report(f"skipped: {_reason(error)}")
-    return main, messages
+    return found.format or main, messages
 
 
-def _entries(nodes: Iterable[Node]) -> Iterator[Entry]:
-    calls = Calls()
-    for node in nodes:
+def _entries(found: Found) -> Iterator[Entry]:
+    calls, read = Calls(), found.read or entries_of
+    for node in found.messages:
         try:
-            yield from entries_of(node, calls)
+            yield from read(node, calls)
         except BAD_SHAPE as error:
             node.report(f"skipped: {_reason(error)}")
 
 
 def _convert(format: str, entries: list[Entry]) -> Iterable[tuple[Message, Entry]]:
-    read = _READERS[format]
+    read = _READERS.get(format, anthropic.from_request)
     try:
         messages = read([entry.wire for entry in entries])
     except BAD_SHAPE:
@@ -62,9 +70,8 @@ def _convert(format: str, entries: list[Entry]) -> Iterable[tuple[Message, Entry
         except BAD_SHAPE as error:  # Items that are sound alone, but too many for one reply.
             entries[0].node.report(f"skipped {len(entries):,} items: {_reason(error)}")
             return []
-    return zip(
-        messages, _first_items(messages, entries) if format == RESPONSES else entries, strict=True
-    )
+    is_joined = len(messages) != len(entries)
+    return zip(messages, _by_message(messages, entries) if is_joined else entries, strict=True)
 
 
 def _is_readable(read: Callable[[Any], list[Message]], entry: Entry) -> bool:
@@ -76,15 +83,37 @@ def _is_readable(read: Callable[[Any], list[Message]], entry: Entry) -> bool:
     return True
 
 
-def _first_items(messages: Sequence[Message], entries: Sequence[Entry]) -> Iterator[Entry]:
-    """Several Responses items can make one reply. Give the item at which each message began."""
-    at = 0
-    for message, following in itertools.zip_longest(messages, messages[1:]):
-        while message.role != "assistant" and is_from_model(entries[at].wire):
-            at += 1
-        yield entries[at]
-        if message.role != "assistant" or (following and following.role == "assistant"):
-            at += 1
+def _by_message(messages: Sequence[Message], entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Responses and Gemini join entries into one reply. Give its first, with the options of all."""
+    items = iter(entries)
+    for message in messages:
+        first = next(items)
+        blocks = _blocks_in(first)
+        while message.role == "assistant" and blocks < len(message.content):
+            later = next(items)
+            first = first._replace(options=_joined(first.options, later.options))
+            blocks += _blocks_in(later)
+        yield first
+
+
+def _blocks_in(entry: Entry) -> int:
+    parts = entry.wire.get("parts" if entry.format == GEMINI else "content")
+    return ("role" in entry.wire and isinstance(parts, list) and len(parts)) or 1
+
+
+def _joined(first: Json, later: Json) -> Json:
+    options = later | first
+    if "usage" in first and "usage" in later:
+        # Each chunk of a streamed response counts the whole response so far.
+        is_chunk = _response_id(first) is not None and _response_id(first) == _response_id(later)
+        options["usage"] = later["usage"] if is_chunk else first["usage"] + later["usage"]
+    if "metadata" in first and "metadata" in later:
+        merge_metadata(options["metadata"], later["metadata"])
+    return options
+
+
+def _response_id(options: Json) -> object:
+    return first_of(options.get("metadata", {}), ("responseId", "response_id"))
 
 
 def _with_options(message: Message, entry: Entry) -> Message:
@@ -102,17 +131,15 @@ def _reason(error: Exception) -> str:
 
 
 class _Pairs:
-    """Follows which ids are taken and which calls are open, as the session will."""
+    """Follows which calls are open, as the session will."""
 
     def __init__(self) -> None:
         self._open: Counter[str] = Counter()
         self._latest: list[ToolUseBlock] = []
-        self._ids: set[str] = set()
 
     def fit(self, message: Message, node: Node) -> Message:
-        if message.id in self._ids:
-            raise InvalidValueError(f"the message id {message.id!r} came before")
-        self._ids.add(message.id)
+        if len(message.content) == 1 and type(message.content[0]) is TextBlock:
+            return message
         if message.role == "assistant":
             if calls := message.tool_calls:
                 self._latest = calls

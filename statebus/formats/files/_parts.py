@@ -1,14 +1,20 @@
 """Content as frameworks save it, rewritten as the parts and blocks of the providers' formats."""
 
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from statebus.errors import FormatError
 from statebus.formats._wire import BAD_SHAPE, Json, as_object
-from statebus.formats.files._media import media_block
-from statebus.formats.files._types import first_of, keyword
+from statebus.formats.files._content import (
+    PROVIDER_FIELDS,
+    each_fitted,
+    read_parts,
+    text_part,
+    thinking_part,
+)
+from statebus.formats.files._media import MEDIA_KEYS, media_block
+from statebus.formats.files._types import Calls, Node, first_of, keyword
 from statebus.values import dump_json, load_json
 
 #: Starts the id of a result that names no call. The tool's name follows, if the result gives it.
@@ -20,44 +26,45 @@ _CONTENT = ("text", "image", "image_url", "document", "search_result", "file", "
 _WIRE_TYPE = re.compile("[a-z0-9_]+")
 _FAILED = ("error", "failed", "denied", "interrupted", "retried", "skipped")
 _RESULTS = ("content", "output", "result", "response")
+_KINDS = ("type", "part_kind", "block_type")
+_PROVIDER_KINDS = (*_CONTENT, "thinking", "tool_use", "tool_result", "input_text", "output_text")
+#: The fields that are read from a part that is rebuilt.
+_READ = frozenset(
+    (*_KINDS, *_CALL_IDS, *_NAMES, *_ARGUMENTS, *_RESULTS, *MEDIA_KEYS, "text", "reasoning")
+) | {"toolUse", "toolResult", "is_error", "isError"}
 
-Warn = Callable[[str], None]
+
+def chat_call(given: object, calls: Calls) -> Json:
+    """Return a Chat Completions call."""
+    call = as_object(given, "a tool call")
+    if is_chat_call(given):
+        return dict(call)
+    inner = call.get("function")
+    named = inner if isinstance(inner, dict) else call
+    arguments = first_of(named, _ARGUMENTS)
+    text = arguments if isinstance(arguments, str) else dump_json(arguments or {})
+    function = {"name": first_of(named, _NAMES), "arguments": text}
+    call_id = _one_id(first_of(call, (*_CALL_IDS, "id"))) or calls.new_id()
+    return {"id": call_id, "type": "function", "function": function}
 
 
-class Calls:
-    """Rewrites the calls of one conversation, giving an id to each that has none."""
+def call_block(given: object, calls: Calls, node: Node) -> Json:
+    """Return an Anthropic call, whose input can only be an object."""
+    call = chat_call(given, calls)
+    name, text = call["function"]["name"], call["function"]["arguments"]
+    if (parsed := json_object(text or "{}")) is None:
+        node.report(
+            f"the arguments of {name!r:.40} are not a JSON object; they are kept as 'input'"
+        )
+        parsed = {"input": text}
+    return {"type": "tool_use", "id": call["id"], "name": name, "input": parsed}
 
-    def __init__(self) -> None:
-        self._minted = 0
 
-    def chat(self, given: object) -> Json:
-        """Return a Chat Completions call."""
-        call = as_object(given, "a tool call")
-        if is_chat_call(given):
-            return dict(call)
-        inner = call.get("function")
-        named = inner if isinstance(inner, dict) else call
-        arguments = first_of(named, _ARGUMENTS)
-        text = arguments if isinstance(arguments, str) else dump_json(arguments or {})
-        function = {"name": first_of(named, _NAMES), "arguments": text}
-        return {"id": self._id(call), "type": "function", "function": function}
-
-    def block(self, given: object, warn: Warn) -> Json:
-        """Return an Anthropic call, whose input can only be an object."""
-        call = self.chat(given)
-        name, text = call["function"]["name"], call["function"]["arguments"]
-        block = {"type": "tool_use", "id": call["id"], "name": name}
-        with suppress(*BAD_SHAPE):
-            if isinstance(parsed := load_json(text or "{}"), dict):
-                return block | {"input": parsed}
-        warn(f"the arguments of {name!r:.40} are not a JSON object; they are kept under 'input'")
-        return block | {"input": {"input": text}}
-
-    def _id(self, call: Any) -> str:
-        if found := _one_id(first_of(call, (*_CALL_IDS, "id"))):
-            return found
-        self._minted += 1
-        return f"call_imported_{self._minted}"
+def json_object(text: str) -> Json | None:
+    with suppress(*BAD_SHAPE):
+        if isinstance(parsed := load_json(text), dict):
+            return parsed
+    return None
 
 
 def is_chat_call(call: Any) -> bool:
@@ -86,7 +93,8 @@ def result_content(value: object) -> Any:
         return value
     if isinstance(value, list) and value and all(map(_is_content_part, value)):
         return [
-            media_block(part) or (part if "type" in part else _text(part["text"])) for part in value
+            media_block(part) or (part if "type" in part else text_part(part["text"]))
+            for part in value
         ]
     return dump_json(value)
 
@@ -114,72 +122,76 @@ def result_block(given: object) -> Json:
     )
 
 
-def rewrite_parts(content: list[Any], calls: Calls, warn: Warn) -> list[Json]:
-    """A part that cannot be read is skipped alone, unless the message has no other."""
-    parts, errors = [], []
-    for part in content:
-        try:
-            if (new := _part(part, calls, warn)) is not None:
-                parts.append(new)
-        except FormatError as error:
-            errors.append(error)
-    if errors and not parts:
-        raise errors[0]
-    if errors:
-        warn(f"skipped {len(errors):,} of the message's parts: {errors[0]}")
-    return parts
+def rewrite_parts(content: list[Any], calls: Calls, node: Node, rest: Json) -> list[Json]:
+    """Return providers' parts. What else the parts held goes to ``rest``, the message's fields."""
+    if all(map(_is_plain, content)):
+        return content
+    parts = read_parts(content, lambda part: [_part(part, calls, node)], _READ, node, rest)
+    fitted: list[Json] = each_fitted(parts, rest)
+    return fitted
 
 
-def _part(part: Any, calls: Calls, warn: Warn) -> Json | None:
-    if isinstance(part, str):
-        return _text(part)
-    part = dict(as_object(part, "a content part"))
+def _is_plain(part: object) -> bool:
+    """Whether this is one of the parts that most messages have, just as its provider takes it."""
+    if type(part) is not dict or part.get("type") not in (
+        "text",
+        "tool_use",
+        "tool_result",
+        "thinking",
+    ):
+        return False
+    return part.keys() <= PROVIDER_FIELDS[part["type"]] and type(part.get("content")) is not list
+
+
+def _part(part: Json, calls: Calls, node: Node) -> Json:
+    kind = first_of(part, _KINDS)
     if media := media_block(part):
         return media
-    kind = first_of(part, ("type", "part_kind", "block_type"))
     if kind is None:
-        return _untyped(part, calls, warn)
+        return _bedrock(part, calls, node)
     if kind in ("tool-call", "tool_call"):
-        return calls.block(part, warn)
+        return call_block(part, calls, node)
     if kind in ("tool-result", "tool-return"):
         return result_block(part)
-    if kind == "step-start":
-        return None
     if kind == "reasoning" and isinstance(text := first_of(part, ("text", "reasoning")), str):
-        return {"type": "thinking", "thinking": text}
+        return reasoning_block(text, part)
     if "type" not in part:
         text = first_of(part, ("text", "content"))
         if kind in ("text", "user-prompt", "system-prompt"):
-            return _text(text)
+            return text_part(text)
         if kind == "thinking":
-            return {"type": "thinking", "thinking": text}
+            return reasoning_block(text, part)
         raise FormatError(f"a {kind!r:.40} part cannot be read")
     if not isinstance(kind, str):
         raise FormatError(f"a part's type is {kind!r:.40}, not a string")
-    if keyword(kind) in (
-        *_CONTENT,
-        "thinking",
-        "tool_use",
-        "tool_result",
-        "input_text",
-        "output_text",
-    ):
+    if keyword(kind) in _PROVIDER_KINDS:
         part["type"] = keyword(kind)
     elif not _WIRE_TYPE.fullmatch(kind):
-        warn(f"a {kind!r:.40} part is no provider's; it is kept, but not as text or a tool call")
-    return part  # type: ignore[no-any-return]
+        raise FormatError(f"a {kind!r:.40} part is no provider's")
+    return part
 
 
-def _untyped(part: Json, calls: Calls, warn: Warn) -> Json:
-    """Read a Gemini or a Bedrock part, whose key says what it is."""
+def reasoning_block(text: object, part: Json) -> Json:
+    """Give Anthropic's thinking its signature back, from where Pydantic AI or the AI SDK has it."""
+    match part:
+        case {"provider_name": "anthropic", "id": "redacted_thinking", "signature": str(data)}:
+            return {"type": "redacted_thinking", "data": data}
+        case {"provider_name": "anthropic", "signature": str(signature)}:
+            return thinking_part(text, signature)
+    match first_of(part, ("providerOptions", "providerMetadata")):
+        case {"anthropic": {"redactedData": str(data)}}:
+            return {"type": "redacted_thinking", "data": data}
+        case {"anthropic": {"signature": str(signature)}}:
+            return thinking_part(text, signature)
+    return thinking_part(text)
+
+
+def _bedrock(part: Json, calls: Calls, node: Node) -> Json:
+    """Read a Bedrock part, whose key says what it is."""
     if isinstance(text := part.get("text"), str):
-        return {"type": "thinking", "thinking": text} if part.get("thought") else _text(text)
-    if call := first_of(part, ("functionCall", "function_call", "toolUse")):
-        return calls.block(call, warn)
-    if result := first_of(part, ("functionResponse", "function_response", "toolResult")):
+        return text_part(text)
+    if call := part.get("toolUse"):
+        return call_block(call, calls, node)
+    if result := part.get("toolResult"):
         return result_block(result)
     raise FormatError(f"a part with the keys {list(part)!r:.80} cannot be read")
-
-
-def _text(text: object) -> Json:
-    return {"type": "text", "text": text}

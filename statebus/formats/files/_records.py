@@ -4,11 +4,12 @@ import functools
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from statebus.errors import FormatError, InvalidValueError
-from statebus.formats.files._source import Source, mended
+from statebus.formats.files._problems import Problems
+from statebus.formats.files._source import NAME_THE_ENCODING, Source, mended
 from statebus.formats.files._types import Node, Origin, Step
 from statebus.values import load_json
 
@@ -16,8 +17,6 @@ MAX_CHARACTERS = 128 * 2**20
 MAX_VALUES = 10_000_000
 #: The value of a line that is not JSON, and has been reported.
 UNREADABLE = object()
-
-Report = Callable[[int, str], None]
 
 _PADDING = " \t\n\0\x1a\x1e\xa0\ufeff"
 _BETWEEN_VALUES = re.compile(f"[,{_PADDING}]*")
@@ -28,9 +27,9 @@ _PLAIN = json.JSONDecoder()
 class Records:
     """Iterate once for ``(number, node)``. Broken lines are counted, so mending one moves none."""
 
-    def __init__(self, source: Source, report: Report) -> None:
+    def __init__(self, source: Source, problems: Problems) -> None:
         self._source = source
-        self._report = report
+        self._problems = problems
         self._number = 0
         #: Roughly how many bytes have been read.
         self.position = 0
@@ -60,19 +59,25 @@ class Records:
         try:
             values = self._values(line, number)
         except ValueError as error:
-            yield self._skipped(number, _complaint(error))
+            yield self._skipped(number, _complaint(error, is_repaired=bool(repair)))
             return
         if repair:
             self._report(number, repair[2])
-        origin = Origin(lambda path: number, self._report)
+        origin = self._at(number)
         self._number -= 1
         for value in values:
             self._number += 1
             yield self._number, Node(value, origin)
 
     def _skipped(self, number: int, reason: str) -> tuple[int, Node]:
-        self._report(number, f"skipped: {reason}")
-        return self._number, Node(UNREADABLE, Origin(lambda path: number, self._report))
+        self._problems.broken_line(number, f"skipped: {reason}")
+        return self._number, Node(UNREADABLE, self._at(number))
+
+    def _at(self, number: int) -> Origin:
+        return Origin(lambda path: number, self._problems.count)
+
+    def _report(self, number: int, text: str) -> None:
+        Node(None, self._at(number)).report(text)
 
     def _values(self, line: str, number: int) -> list[Any]:
         try:
@@ -87,7 +92,7 @@ class Records:
         if line[0] == "[" or line[-1] == "[":
             return True
         with self._source.text() as file:
-            lines = Records(self._source, self._report)._lines(file)
+            lines = Records(self._source, self._problems)._lines(file)
             later = (text for at, text in lines if at > number)
             return not _is_whole_object(self._checked(next(later, ""), number))
 
@@ -101,12 +106,12 @@ class Records:
         if repair := mended(whole):
             self._report(number + whole.count("\n", 0, repair[1]), repair[2])
         text = _Text(repair[0] if repair else whole, number)
-        for start, value in self._whole_values(text):
+        for start, value in self._whole_values(text, is_repaired=bool(repair)):
             self._number += 1
-            origin = Origin(functools.partial(text.locate, start), self._report)
+            origin = Origin(functools.partial(text.locate, start), self._problems.count)
             yield self._number, Node(value, origin)
 
-    def _whole_values(self, text: "_Text") -> list[tuple[int, Any]]:
+    def _whole_values(self, text: "_Text", *, is_repaired: bool) -> list[tuple[int, Any]]:
         found: list[tuple[int, Any]] = []
         try:
             for item in self._scan(text):
@@ -114,7 +119,7 @@ class Records:
         except ValueError as error:
             line = text.line_at(getattr(error, "pos", text.reached))
             if not found or "\n" in text.text[text.reached :].strip(_PADDING):
-                raise self._refusal(line, _complaint(error)) from None
+                raise self._refusal(line, _complaint(error, is_repaired=is_repaired)) from None
             self._report(text.line_at(text.reached), f"skipped: {_complaint(error)}")
         return found
 
@@ -144,7 +149,7 @@ class Records:
             raise self._too_large(number, f"{MAX_CHARACTERS // 2**20} MiB")
 
     def _too_large(self, number: int, limit: str) -> FormatError:
-        advice = "save it as JSON Lines, with one conversation a line"
+        advice = "save it with one conversation a line, as `jq -c '.[]'` does for a list"
         return self._refusal(number, f"over the limit of {limit} for one JSON text; {advice}")
 
     def _refusal(self, number: int, text: str) -> FormatError:
@@ -218,9 +223,11 @@ def _width(file: io.TextIOWrapper) -> int:
     return {"utf-16": 2, "utf-32": 4}.get(file.encoding[:6], 1)
 
 
-def _complaint(error: ValueError) -> str:
+def _complaint(error: ValueError, *, is_repaired: bool = False) -> str:
     if not isinstance(error, json.JSONDecodeError):
         return str(error).partition(";")[0]
     if error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated"):
         return "the JSON is cut short"
-    return f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')})"
+    # In Shift JIS, GBK and Big5, the second byte of a character may be a backslash.
+    advice = f", and not UTF-8; {NAME_THE_ENCODING}" if is_repaired else ""
+    return f"not valid JSON at column {error.colno} ({error.msg.removesuffix(' at')}){advice}"

@@ -1,6 +1,5 @@
-"""A file as text, however it was saved."""
+"""A file as text, however it was saved, or as a database."""
 
-import codecs
 import io
 import os
 import shutil
@@ -9,21 +8,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from statebus._encoding import encoding_of
 from statebus.errors import FormatError, InvalidValueError, NotFoundError
+from statebus.formats.files._database import Database, is_database, owner_of
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-#: With no BOM, the zero bytes of the first two characters, which are ASCII, give the encoding.
-_ZEROS = {"x0x0": "utf-16-le", "0x0x": "utf-16-be", "x000": "utf-32-le", "000x": "utf-32-be"}
 _NOT_TEXT = {
     b"\x1f\x8b": "is compressed with gzip; unpack it first",
-    b"PK\x03\x04": "is a zip archive; unpack it first",
-    b"SQLite format 3": "is a SQLite database; `statebus copy` copies sessions between stores",
+    b"\x28\xb5\x2f\xfd": "is compressed with Zstandard; unpack it first",
+    b"PK\x03\x04": "is a zip archive; unpack it, and import its conversations.json or the like",
+    b"SQLite format 3": "is a damaged SQLite database; try a backup, or sqlite3's .recover",
 }
+NAME_THE_ENCODING = "name the encoding with --encoding, or encoding= in Python"
 
 
 class Source:
@@ -34,19 +29,31 @@ class Source:
         self._path = Path(self.name)
         self._encoding = encoding
         self._cleanup = ExitStack()
+        self._folder = ""
         self.size = 0
+        self.database: Database | None = None
 
     def prepare(self) -> None:
         with self._explained():
             if self._path.is_fifo():
                 self._spool()
             self.size = self._path.stat().st_size
+            # These come before any open(), which would cost this process its locks on a database.
+            if owner := owner_of(self._path):
+                raise FormatError(f"{self.name} is part of a SQLite database; import {owner.name}")
+            if is_database(self._path):
+                if self._encoding:
+                    raise InvalidValueError(
+                        f"{self.name} is a SQLite database, which has its own encoding; name none"
+                    )
+                self.database = Database(self.name, self._path, self.temporary())
+                return
             with self._path.open("rb") as file:
                 start = file.read(16)
         for magic, complaint in _NOT_TEXT.items():
             if start.startswith(magic):
                 raise FormatError(f"{self.name} {complaint}")
-        self._encoding = self._encoding or _detect(start)
+        self._encoding = self._encoding or encoding_of(start, is_json=True)
 
     def close(self) -> None:
         self._cleanup.close()
@@ -61,8 +68,13 @@ class Source:
         ):
             yield file
 
+    def temporary(self) -> Path:
+        """Return a new path, whose file goes when this source is closed."""
+        self._folder = self._folder or self._cleanup.enter_context(tempfile.TemporaryDirectory())
+        return Path(self._folder, os.urandom(8).hex())
+
     def _spool(self) -> None:
-        copy = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "input")
+        copy = self.temporary()
         with self._path.open("rb") as pipe, copy.open("wb") as file:
             shutil.copyfileobj(pipe, file)
         self._path = copy
@@ -83,13 +95,6 @@ class Source:
             raise FormatError(f"{self.name} is not {self._encoding} text: {error}") from None
 
 
-def _detect(start: bytes) -> str:
-    for bom, encoding in _BOMS:
-        if start.startswith(bom):
-            return encoding
-    return _ZEROS.get("".join("x" if byte else "0" for byte in start[:4]), "utf-8")
-
-
 def mended(text: str) -> tuple[str, int, str] | None:
     """If the text had stray bytes, return it without, the first one's index and what was done."""
     if text.isascii():
@@ -98,7 +103,7 @@ def mended(text: str) -> tuple[str, int, str] | None:
         text.encode()
     except UnicodeEncodeError as error:
         raw = text.encode(errors="surrogateescape")
-        advice = "; name the file's encoding if that is wrong"
+        advice = f"; if that is wrong, {NAME_THE_ENCODING}"
         if raw.decode(errors="ignore").isascii():
             done = f"not UTF-8, so it was read as Windows-1252{advice}"
             return raw.decode("cp1252", "replace"), error.start, done

@@ -2,34 +2,53 @@
 
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
 
-from statebus import Message
+from statebus import FileBlock, Message
 from statebus.events import Event
+from statebus.formats._wire import Json
+
+#: Builds a named tuple in a third of the time that calling its class takes.
+_make = tuple.__new__
 
 Step = str | int
+#: Takes the place of a problem, its kind, its text, and whether it is only skipped bookkeeping.
+Report = Callable[["Node", str, str, bool], None]
 
 
 @attrs.frozen
 class Problem:
-    """Something that was skipped or repaired."""
+    """Something that was skipped or repaired. ``line`` is where it first happened.
+
+    With ``bookkeeping``, what was skipped is an app's own record and no part of the conversation.
+    """
 
     path: str
     line: int
     text: str
+    bookkeeping: bool = False
 
     def __str__(self) -> str:
         return f"{self.path}, line {self.line}: {self.text}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Problem.__init__(self, **state)  # A pickle from release 1.0 has no `bookkeeping`.
 
 
 @attrs.frozen
 class Conversation:
     """One conversation, which starts at ``line``. ``id`` is its own, or made from the file's name.
 
-    ``format`` is anthropic, openai_chat, openai_responses, claude_code or statebus. A statebus log
-    gives ``events`` and no ``messages``, and a long one comes in several parts.
+    ``format`` names the provider's format or the app. A statebus log gives ``events`` and no
+    ``messages``, and a long one comes in several parts. Each of its ``attachments`` comes in a
+    later part, with a temporary file that lasts until the reading ends. Where an app compacted the
+    conversation, its summary is a message whose ``source.kind`` is "summary".
     """
 
     id: str
@@ -38,13 +57,20 @@ class Conversation:
     messages: Sequence[Message] = attrs.field(default=(), repr=False)
     events: Sequence[Event] = attrs.field(default=(), repr=False)
     metadata: Mapping[str, Any] = attrs.field(factory=dict)
+    attachments: Sequence[tuple[FileBlock, Path]] = attrs.field(default=(), repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Conversation.__init__(self, **state)  # A pickle from release 1.0 has no `attachments`.
 
 
 class Origin(NamedTuple):
     """Where a top-level value came from. ``locate`` gives the line of something inside it."""
 
     locate: Callable[[tuple[Step, ...]], int]
-    report: Callable[[int, str], None]
+    report: Report
 
 
 class Node(NamedTuple):
@@ -63,14 +89,73 @@ class Node(NamedTuple):
 
     def children(self) -> list["Node"]:
         steps = self.value if isinstance(self.value, dict) else range(len(self.value))
-        return [self.child(step) for step in steps]
+        value, origin, path = self
+        return [_make(Node, (value[step], origin, (*path, step))) for step in steps]
 
     def holding(self, value: Any) -> "Node":
         return Node(value, self.origin, self.path)
 
-    def report(self, text: str) -> None:
-        where = "".join(f"[{s}]" if isinstance(s, int) else f".{s:.40}" for s in self.path)
-        self.origin.report(self.line, f"{where.lstrip('.')}: {text}" if where else text)
+    @property
+    def place(self) -> str:
+        steps = (f"[{step}]" if isinstance(step, int) else f".{step:.40}" for step in self.path)
+        return "".join(steps).lstrip(".")
+
+    def report(self, text: str, kind: str = "") -> None:
+        """Report a skip or a repair. Those with the same ``kind``, or else text, are counted."""
+        self.origin.report(self, kind or text, text, False)
+
+    def skip_bookkeeping(self, what: str) -> None:
+        self.origin.report(self, what, f"skipped bookkeeping: {what}", True)
+
+
+class Entry(NamedTuple):
+    """A message as a format's `from_request` reads it, or as any does if ``format`` is None.
+
+    ``options`` are for `Message`.
+    """
+
+    wire: Json
+    format: str | None
+    node: Node
+    options: Json
+
+
+class Found(NamedTuple):
+    """One conversation, whose ``messages`` are still JSON.
+
+    ``hint`` is the provider's format to assume. ``read`` reads the messages, if it is known whose
+    they are, and ``format`` is then that app's name.
+    """
+
+    id: str
+    node: Node
+    messages: list[Node]
+    hint: str | None = None
+    metadata: Json | None = None
+    read: "ReadMessage | None" = None
+    format: str | None = None
+
+
+class Calls:
+    """Gives an id to each call of one conversation that has none."""
+
+    def __init__(self) -> None:
+        self._minted = 0
+
+    def new_id(self) -> str:
+        self._minted += 1
+        return f"call_imported_{self._minted}"
+
+
+ReadMessage = Callable[[Node, Calls], list[Entry]]
+
+
+class Inserted(dict[str, Any]):
+    """A user message that the app wrote, and not its user. ``kind`` is for its `Source`."""
+
+    def __init__(self, message: Json, kind: str) -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 class Prompt(dict[str, Any]):
@@ -85,13 +170,20 @@ def first_of(data: Mapping[str, Any], keys: Sequence[str]) -> Any:
     return None
 
 
+def take(rest: Json, keys: Sequence[str], default: object = None) -> Any:
+    """Remove and return the first of these fields that holds something, or that is there."""
+    present = [key for key in keys if key in rest]
+    if not present:
+        return default
+    return rest.pop(next((key for key in present if rest[key]), present[0]))
+
+
 def keyword(value: object) -> str:
     """Return a role or a type as it is compared: without case, width or what surrounds it."""
-    return (
-        unicodedata.normalize("NFKC", value[:80]).strip(" \t\n.:").lower()
-        if type(value) is str
-        else ""
-    )
+    if type(value) is not str:
+        return ""
+    plain = value if value.isascii() else unicodedata.normalize("NFKC", value[:80])
+    return plain[:80].strip(" \t\n.:").lower()
 
 
 def as_name(value: object) -> str:
@@ -100,4 +192,6 @@ def as_name(value: object) -> str:
         value = str(value) if abs(value) < 10**100 else ""
     if not isinstance(value, str):
         return ""
-    return value.replace("\0", "").encode(errors="replace").decode()[:200].strip()
+    if not value.isascii():
+        value = value.encode(errors="replace").decode()
+    return value.replace("\0", "")[:200].strip()

@@ -90,17 +90,19 @@ def tool_call(call: Mapping[str, Any], used: set[str]) -> ToolUseBlock:
     inner = as_object(call.get(kind), f"a tool call's {kind!r}")
     call_id, text = string(call, "id"), string(inner, key)
     typed = call.get("type") == kind
-    extra = noted(
+    block = read_call(
         CHAT,
+        string(inner, "name"),
+        call_id,
+        text,
         custom=kind == "custom",
         untyped=not typed,
         keep_id=not ID_RULES.allow(call_id, used),
-        empty=not text.strip(),
         fields=other_fields(call, ("id", kind, "type") if typed else ("id", kind)),
         inner=other_fields(inner, ("name", key)),
     )
     used.add(call_id)
-    return read_call(string(inner, "name"), call_id, text, extra, custom=kind == "custom")
+    return block
 
 
 def legacy_call(function: object, call_id: str) -> ToolUseBlock:

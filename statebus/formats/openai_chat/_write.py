@@ -12,14 +12,18 @@ from statebus import (
     ThinkingBlock,
     ToolResultBlock,
     ToolUseBlock,
+    thaw,
 )
+from statebus.formats._attachments import FileLimits
+from statebus.formats._contents import PDF
 from statebus.formats._foreign import as_text, is_item, pdf_of, url_of
+from statebus.formats._images import ImageLimits
+from statebus.formats._mending import Target, mended
 from statebus.formats._openai import arguments_of, free_text, result_text, write_role
 from statebus.formats._pairs import Piece, arrange
 from statebus.formats._wire import (
     CHAT,
     Json,
-    checked_messages,
     format_of,
     located,
     note_of,
@@ -28,18 +32,66 @@ from statebus.formats._wire import (
 )
 from statebus.formats.openai_chat._read import ID_RULES
 
+_TARGET = Target(CHAT, ImageLimits(20, "file"))
+_WITH_AUDIO = _TARGET._replace(files=FileLimits(types=(PDF, "audio/wav", "audio/mp3")))
 _MOVED = "The result is in the next user message."
+_BRIDGE = {"role": "assistant", "content": "I have the results."}
+#: The fields of a message that OpenAI's own API knows.
+STANDARD_FIELDS = (
+    *("role", "content", "name", "refusal", "audio"),
+    *("tool_calls", "tool_call_id", "function_call"),
+)
 
 
-def to_request(messages: Iterable[Message]) -> Json:
-    """Return ``{"messages": [...]}``, for ``client.chat.completions.create(**request)``."""
-    given = checked_messages(messages)
+def to_request(
+    messages: Iterable[Message],
+    *,
+    nine_character_ids: bool = False,
+    user_after_tool: bool = True,
+    server_fields: bool = True,
+    audio: bool = True,
+) -> Json:
+    """Return ``{"messages": [...]}``, for ``client.chat.completions.create(**request)``.
+
+    The options are for stricter servers, such as some of Mistral's. ``nine_character_ids`` makes
+    each call's id nine letters and digits. With ``user_after_tool=False``, a short assistant
+    message stands between a tool's message and the next user or system message. With
+    ``server_fields=False``, the fields that only some servers know are left out, such as
+    ``reasoning_content``. With ``audio=False``, for a model that takes none, attached audio becomes
+    a note.
+    """
+    given = mended(messages, _WITH_AUDIO if audio else _TARGET)
+    rules = ID_RULES
+    if nine_character_ids:
+        rules = rules._replace(nine_characters=True, repeats_across_messages=False)
     written: list[Json] = []
     with located("a message's extra"):
-        pieces = arrange(given, ID_RULES, gather=True)
+        pieces = arrange(given, rules, gather=True)
         for are_results, run in itertools.groupby(pieces, lambda piece: piece.result is not None):
             written += (_results if are_results else _messages)(run)
-    return {"messages": written}
+        if not server_fields:
+            written = [_standard(message) for message in written]
+    return {"messages": written if user_after_tool else _bridged(written)}
+
+
+def _standard(message: Json) -> Json:
+    data = {key: value for key, value in message.items() if key in STANDARD_FIELDS}
+    if data.get("tool_calls"):
+        known = ("id", "type", "function", "custom")
+        data["tool_calls"] = [{k: c[k] for k in known if k in c} for c in data["tool_calls"]]
+    if data["role"] == "assistant" and isinstance(data.get("content"), list):
+        data["content"] = [p for p in data["content"] if p["type"] in ("text", "refusal")] or ""
+    return data
+
+
+def _bridged(messages: list[Json]) -> list[Json]:
+    bridged: list[Json] = []
+    for message in messages:
+        after_tool = bridged and bridged[-1]["role"] == "tool"
+        if after_tool and message["role"] not in ("tool", "assistant"):
+            bridged.append(dict(_BRIDGE))
+        bridged.append(message)
+    return bridged
 
 
 def _messages(pieces: Iterable[Piece]) -> list[Json]:
@@ -67,7 +119,14 @@ def _message(piece: Piece) -> Json | None:
         data["content"] = _content(parts, message.role, note.get("form"))
     else:
         put_content(data, "content", [] if note.get("form") == "list" else None, note.get("form"))
-    return with_fields(data | beside, note)
+    data = with_fields(data | beside, note)
+    # Annotations, and all of an audio reply but its id, are output only.
+    if data.get("annotations"):
+        del data["annotations"]
+    if isinstance(audio := data.get("audio"), dict):
+        del data["audio"]
+        data |= {"audio": {"id": audio["id"]}} if "id" in audio else {}
+    return data
 
 
 def _content(parts: list[Json], role: str, form: object) -> str | list[Json]:
@@ -83,6 +142,9 @@ def _part(block: Block, *, media: bool) -> Json | None:
     if isinstance(block, TextBlock):
         kind = "refusal" if note.get("refusal") else "text"
         return with_fields({"type": kind, kind: block.text}, note)
+    if isinstance(block, ThinkingBlock) and note.get("in_content"):
+        texts = [{"type": "text", "text": block.thinking}, *thaw(note.get("others", []))]
+        return with_fields({"type": "thinking", "thinking": texts}, note)
     if isinstance(block, OpaqueBlock) and format_of(block) == CHAT:
         return with_fields({}, note)
     if not media or isinstance(block, ThinkingBlock) or is_item(block):

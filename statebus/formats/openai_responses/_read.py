@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from statebus import Block, ImageBlock, Message, TextBlock, ThinkingBlock, ToolResultBlock
+from statebus.formats._calls import cut_off
 from statebus.formats._foreign import image_at
 from statebus.formats._openai import opaque, read_call, read_role
 from statebus.formats._pairs import IdRules
@@ -153,17 +154,18 @@ def output_blocks(item: Mapping[str, Any], link: Json, used: set[str]) -> list[B
     kind = kind_of(item)
     if kind in CALLS:
         call_id, text = string(item, "call_id"), string(item, CALLS[kind])
-        custom = kind == "custom_tool_call"
-        extra = noted(
+        call = read_call(
             RESPONSES,
-            custom=custom,
+            string(item, "name"),
+            call_id,
+            text,
+            custom=kind == "custom_tool_call",
             keep_id=not ID_RULES.allow(call_id, used),
-            empty=not text.strip(),
             item=other_fields(item, ("type", "call_id", "name", CALLS[kind])),
             **link,
         )
         used.add(call_id)
-        return [read_call(string(item, "name"), call_id, text, extra, custom=custom)]
+        return [cut_off(call) if item.get("status") == "incomplete" and not text.strip() else call]
     if kind == "reasoning" and (item.get("encrypted_content") or item.get("id")):
         return [_reasoning(item, link)]
     if kind == "message":

@@ -1,7 +1,6 @@
 """statebus messages as Responses items."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from statebus import (
     Block,
@@ -12,8 +11,11 @@ from statebus import (
     ThinkingBlock,
     ToolResultBlock,
     ToolUseBlock,
+    thaw,
 )
 from statebus.formats._foreign import as_text, is_item, pdf_of, url_of
+from statebus.formats._images import ImageLimits
+from statebus.formats._mending import Target, mended
 from statebus.formats._openai import arguments_of, free_text, result_text, write_role
 from statebus.formats._pairs import Piece, arrange
 from statebus.formats._wire import (
@@ -21,23 +23,20 @@ from statebus.formats._wire import (
     RESPONSES,
     Json,
     Note,
-    checked_messages,
     format_of,
     located,
     note_of,
     with_fields,
 )
+from statebus.formats.openai_responses._links import Item, as_input, linked
 from statebus.formats.openai_responses._read import ID_RULES, PARAGRAPH, TIED_TO_TEXT, checksum
 
-
-class Item(NamedTuple):
-    data: Json
-    note: Note = NO_NOTE
+TARGET = Target(RESPONSES, ImageLimits(20, "url"))
 
 
 def to_request(messages: Iterable[Message]) -> Json:
     """Return ``input``, and ``instructions`` if any, for ``client.responses.create(**request)``."""
-    given = checked_messages(messages)
+    given = mended(messages, TARGET)
     request: Json = {}
     if given and given[0].role == "system" and _is_only_text(given[0], {}):
         request["instructions"] = given.pop(0).text
@@ -45,47 +44,13 @@ def to_request(messages: Iterable[Message]) -> Json:
         return request | {"input": given[0].text}
     with located("a message's extra"):
         pieces = arrange(given, ID_RULES, gather=False)
-        return request | {"input": linked([item for piece in pieces for item in items_of(piece)])}
+        items = linked([item for piece in pieces for item in items_of(piece)])
+        return request | {"input": as_input(items)}
 
 
 def _is_only_text(message: Message, note: Note) -> bool:
     kinds = [type(block) for block in message.content]
     return kinds == [TextBlock] and note_of(message, RESPONSES) == note
-
-
-def linked(items: list[Item]) -> list[Json]:
-    """Leave out unfit items, reasoning that lost the item after it, and the ids that need it."""
-    kept: list[Item] = []
-    for item in reversed(items):
-        item_id = item.data.get("id")
-        if item.data.get("type") == "reasoning" and item_id and not item.note.get("alone"):
-            after = kept[-1].note if kept else NO_NOTE
-            if "signed_by" in item.note and not (after.get("next") and after["needs"] == item_id):
-                continue
-        kept.append(item)
-    sent: list[Json] = []
-    reasoning = {None}
-    for data, note in reversed(kept):
-        if data.get("type") == "reasoning":
-            reasoning.add(data.get("id"))
-        elif note.get("needs") not in reasoning:
-            data = _without_id(data)
-        if data and not note.get("unfit"):
-            sent.append(data)
-    return sent
-
-
-def _without_id(item: Json) -> Json:
-    if "call_id" in item:
-        return {key: value for key, value in item.items() if key != "id"}
-    if "role" not in item:
-        # A hosted tool's call cannot be sent without its id.
-        return {} if str(item.get("type")).endswith("_call") else item
-    content = item["content"]
-    if not isinstance(content, str):
-        content = "".join(str(part.get("text") or part.get("refusal") or "") for part in content)
-    phase = {"phase": item["phase"]} if item.get("phase") else {}
-    return {"role": "assistant", "content": content, **phase}
 
 
 def items_of(piece: Piece) -> list[Item]:
@@ -119,7 +84,14 @@ def _output(result: ToolResultBlock, call: ToolUseBlock | None) -> Json:
         "call_id": result.tool_use_id,
         "output": output or result_text(result),
     }
-    return with_fields(data, note_of(result, RESPONSES), "item")
+    caller = note_of(call, RESPONSES).get("item", {}).get("caller") if call else None
+    data = with_fields(data, note_of(result, RESPONSES), "item")
+    if note_of(result, RESPONSES).get("custom") and not custom:
+        data.pop("id", None)  # Its call was erased, and the id is that of another type of item.
+    if isinstance(caller, dict) and caller.get("type") == "program":
+        # The output must say which program waits for it.
+        data.setdefault("caller", thaw(caller))
+    return data
 
 
 def _input_parts(blocks: Sequence[Block]) -> list[Json]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,9 +11,10 @@ from redis.asyncio import ConnectionPool
 
 from statebus.errors import SetupError, StoreError, StoreUnavailableError
 from statebus.stores._pool import Link, Server
-from statebus.stores.redis._scripts import Script
+from statebus.stores.redis._lua import Script
 
 Argument = str | bytes | int | float
+_TEXTUAL = (str, int, float)
 
 # The pool has the deadlines, and replies are read as RESP2 sends them.
 _FIXED = {"protocol": 2, "decode_responses": False, "socket_timeout": None, "encoding": "utf-8"}
@@ -27,16 +28,24 @@ _PASSING = (
     exceptions.ClusterDownError,
     exceptions.TryAgainError,
 )
+_DENIED = (exceptions.AuthenticationError, exceptions.NoPermissionError)
+_DENIED_IN_SCRIPT = re.compile("The user executing the script|ACL failure in script")
 _ELSEWHERE = (exceptions.AskError, exceptions.ClusterCrossSlotError)
 # Where redis-py has no class for an error, which varies by version, its code stays in the text.
 _PASSING_CODE = re.compile("BUSY|MISCONF|NOREPLICAS|MASTERDOWN|CLUSTERDOWN|TRYAGAIN")
 _ELSEWHERE_CODE = re.compile("CROSSSLOT|MOVED|ASK")
 
+#: A command is sent in chunks of about this many bytes, and other tasks run between them.
+_CHUNK_BYTES = 2**17
+
 
 class RedisLink(Link):
+    """One connection."""
+
     def __init__(self, connection: Any) -> None:
         self._connection = connection
         self._deadline: asyncio.Timeout | None = None
+        self._subscribed = self._severed = False
 
     async def evaluate(self, script: Script, keys: Sequence[str], args: Sequence[Argument]) -> Any:
         with suppress(exceptions.NoScriptError):
@@ -44,8 +53,21 @@ class RedisLink(Link):
         return await self.command("EVAL", script.text, len(keys), *keys, *args)
 
     async def command(self, *words: Argument) -> Any:
-        await self._severably(self._connection.send_command(*words))
+        await self._severably(self._send(words))
         return await self._severably(self._connection.read_response())
+
+    async def _send(self, words: Sequence[Argument]) -> None:
+        # redis-py's health check is a PING that must come between commands, and must be answered
+        # with PONG, which a subscribed connection never says.
+        for n, chunk in enumerate(_pack(words)):
+            if n:
+                await asyncio.sleep(0)
+            check = not n and not self._subscribed
+            await self._connection.send_packed_command(chunk, check_health=check)
+
+    async def subscribe(self, channel: str) -> None:
+        await self.command("SUBSCRIBE", channel)
+        self._subscribed = True
 
     async def message(self, seconds: float) -> Any:
         """Wait that long for the next thing that a subscriber is sent."""
@@ -53,7 +75,7 @@ class RedisLink(Link):
 
     async def _severably(self, step: Awaitable[Any]) -> Any:
         try:
-            async with asyncio.timeout(None) as self._deadline:
+            async with asyncio.timeout(0 if self._severed else None) as self._deadline:
                 return await step
         finally:
             self._deadline = None
@@ -67,6 +89,7 @@ class RedisLink(Link):
             return True
 
     def sever(self) -> None:
+        self._severed = True
         if self._deadline is not None and not self._deadline.expired():
             self._deadline.reschedule(0)
 
@@ -75,11 +98,15 @@ class RedisLink(Link):
 
 
 class RedisServer(Server[RedisLink]):
+    """The server that a URL names."""
+
     def read_options(self) -> int:
         """Check the URL's options, and return the number of its database."""
         with suppress(ValueError, TypeError, exceptions.RedisError):
             self._factory = ConnectionPool.from_url(self.url.for_driver(), **_FIXED)
             self._factory.connection_kwargs.update(_FIXED)
+            # redis-py has a default of its own, which may be shorter than the store's timeout.
+            self._factory.connection_kwargs.setdefault("socket_connect_timeout", self.timeout)
             database = int(self._new_connection().db)
             if re.fullmatch(r"/?[0-9]*/?", self.url.path):
                 return database
@@ -103,7 +130,7 @@ class RedisServer(Server[RedisLink]):
 
     def refusal(self, error: Exception) -> tuple[type[StoreError], str] | None:
         text = str(error)
-        if isinstance(error, exceptions.AuthenticationError | exceptions.NoPermissionError):
+        if isinstance(error, _DENIED) or _DENIED_IN_SCRIPT.search(text):
             return StoreError, "Check the user and the password in the URL, and their ACL."
         if isinstance(error, _PASSING) or _PASSING_CODE.match(text):
             return StoreUnavailableError, "Check that it is a healthy primary, then try again."
@@ -114,3 +141,18 @@ class RedisServer(Server[RedisLink]):
         if isinstance(error, exceptions.ResponseError | exceptions.DataError):
             return StoreError, "Check the server, and that nothing else writes under the prefix."
         return None
+
+
+def _pack(words: Sequence[Argument]) -> Iterator[bytes]:
+    """Yield a command in chunks. redis-py packs it whole, which stalls the loop if it is long."""
+    chunk = bytearray(b"*%d\r\n" % len(words))
+    for word in words:
+        data = str(word).encode() if isinstance(word, _TEXTUAL) else word
+        if len(chunk) + len(data) < _CHUNK_BYTES:
+            chunk += b"$%d\r\n%b\r\n" % (len(data), data)
+            continue
+        yield bytes(chunk) + b"$%d\r\n" % len(data)
+        for start in range(0, len(data), _CHUNK_BYTES):
+            yield bytes(data[start : start + _CHUNK_BYTES])
+        chunk = bytearray(b"\r\n")
+    yield bytes(chunk)

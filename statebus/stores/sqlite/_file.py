@@ -6,6 +6,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,30 +19,23 @@ from statebus.errors import (
     StoreUnavailableError,
 )
 from statebus.stores._base import FORMAT_VERSION
-from statebus.stores._common import check_format, no_store
+from statebus.stores._common import no_store
+from statebus.stores.sqlite._link import Link, Work
+from statebus.stores.sqlite._locks import Locks
+from statebus.stores.sqlite._schema import stored_format, upgrade
 
+A = TypeVar("A")
 T = TypeVar("T")
 
 WAL_LIMIT = 4 * 2**20
 _OLDEST_SQLITE = (3, 32)
 
-_SCHEMA = f"""
-CREATE TABLE statebus_meta (format INTEGER NOT NULL, deletions INTEGER NOT NULL);
-INSERT INTO statebus_meta VALUES ({FORMAT_VERSION}, 0);
-CREATE TABLE statebus_sessions (
-    key INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, log_id TEXT NOT NULL, seq INTEGER NOT NULL,
-    tick INTEGER NOT NULL, created_at REAL NOT NULL, updated_at REAL NOT NULL, metadata BLOB);
-CREATE INDEX statebus_sessions_by_tick ON statebus_sessions (tick);
-CREATE TABLE statebus_records (
-    session INTEGER NOT NULL, seq INTEGER NOT NULL, writer INTEGER, commit_id INTEGER, record BLOB);
-CREATE UNIQUE INDEX statebus_records_by_seq ON statebus_records (session, seq);
-CREATE TABLE statebus_labels (
-    session INTEGER NOT NULL, label TEXT NOT NULL, tick INTEGER NOT NULL,
-    PRIMARY KEY (session, label)) WITHOUT ROWID;
-CREATE INDEX statebus_labels_by_tick ON statebus_labels (label, tick);
-CREATE TABLE statebus_checkpoints (session INTEGER PRIMARY KEY, data BLOB);
-CREATE TABLE statebus_leases (
-    id TEXT PRIMARY KEY, owner TEXT NOT NULL, until REAL NOT NULL) WITHOUT ROWID
+_WRITER_SETTINGS = f"""
+PRAGMA synchronous = FULL;
+PRAGMA fullfsync = ON;  -- On macOS, a plain fsync stops at the drive's cache.
+PRAGMA secure_delete = ON;
+PRAGMA wal_autocheckpoint = 0;  -- See _wal.py.
+PRAGMA journal_size_limit = {WAL_LIMIT};
 """
 
 _ADVICE = {
@@ -49,6 +43,7 @@ _ADVICE = {
     sqlite3.SQLITE_CORRUPT: "the file is damaged. Restore a backup, or try sqlite3's .recover",
     sqlite3.SQLITE_FULL: "the disk is full. Free some space and try again",
     sqlite3.SQLITE_IOERR: "the disk is full, over a quota or failing. Check it and try again",
+    sqlite3.SQLITE_TOOBIG: "a value is larger than SQLite can hold. Store it in parts",
     sqlite3.SQLITE_READONLY: "the file or its folder is read-only. Check their permissions",
     sqlite3.SQLITE_CANTOPEN: "it cannot be opened. Check its permissions and its folder's",
 }
@@ -58,53 +53,114 @@ def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0)
 
 
-def _is_busy(error: Exception) -> bool:
+def is_busy(error: Exception) -> bool:
+    if isinstance(error, BlockingIOError):
+        return True
     return _code(error) & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
 
 
 class File:
-    """One database file. Every method blocks, so only the store's threads call them."""
+    """One database file. Most methods block, so only the store's threads call them."""
 
-    def __init__(self, path: Path, timeout: float) -> None:
+    def __init__(self, path: Path, timeout: float, create: bool) -> None:
         self.path = path
         self.name = repr(str(path))
         self.timeout = timeout
         self.closing = threading.Event()
+        self.locks = Locks(path)
+        #: The format that the file was last seen in, or 0 before it has been opened.
+        self.format = 0
+        #: The status of the last lone append, as a guess at that of the newest session.
+        self.last_status: str | None = None
+        self._create = create
+
+    def link(self, connect: Callable[[], sqlite3.Connection]) -> Link:
+        return Link(self.locks.path, connect)
 
     def connect(self, mode: str = "rw") -> sqlite3.Connection:
-        uri = f"{self.path.as_uri()}?mode={mode}"
-        return sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None)
+        return sqlite3.connect(
+            f"{self.path.as_uri()}?mode={mode}",
+            uri=True,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,  # The thread that forks closes it.
+        )
 
-    def connect_writer(self, create: bool) -> sqlite3.Connection:
-        """Check the file, give it our tables if it has none, and connect to it."""
-        self._check_path(create)
-        db = self.connect("rwc" if create else "rw")
+    def stored_format(self, db: sqlite3.Connection) -> int:
+        return stored_format(db, self.name)
+
+    def connect_writer(self) -> sqlite3.Connection:
+        """Connect. The first time, also check the file and, if allowed, create or upgrade it."""
+        if not self.format:
+            self._check_path(self._create)
+            # Until we have a lock of our own, a connection can be left with a deleted log.
+            with closing(self.connect("rwc" if self._create else "rw")) as first:
+                self._prepare(first)
+                self.locks.hold_database()
+        db = self.connect()
         try:
-            self.patiently(lambda: self._prepare(db, create))
+            found = self.stored_format(db)
+            self.locks.hold_index()
+            db.executescript(_WRITER_SETTINGS)
+            if self._create and found < FORMAT_VERSION:
+                self.write(db, upgrade, self.name)
+                found = FORMAT_VERSION
         except BaseException:
             db.close()
             raise
+        self.format = found
         return db
 
-    def patiently(self, attempt: Callable[[], T]) -> T:
-        """Repeat ``attempt`` while another connection has the lock that it needs.
+    def write(self, db: sqlite3.Connection, change: Work[A, object], argument: A) -> None:
+        """Make a change in one transaction, or fail at once if another connection is writing."""
+        self.locks.begin_writing()
+        try:
+            db.execute("BEGIN IMMEDIATE")
+            if self.format and (self.format < FORMAT_VERSION or not self.locks.are_complete):
+                self._notice_upgrade(db)
+            change(db, argument)
+            self._commit(db)
+        finally:
+            try:
+                if db.in_transaction:
+                    db.rollback()
+            finally:
+                self.locks.end_writing()
+
+    def write_unsynced(self, db: sqlite3.Connection, change: Work[A, object], argument: A) -> None:
+        """Like `write`, but do not hold the lock while the disk works. The next sync covers it."""
+        db.execute("PRAGMA synchronous = NORMAL")
+        try:
+            self.write(db, change, argument)
+        finally:
+            db.execute("PRAGMA synchronous = FULL")
+
+    def patiently(self, since: float, link: Link, work: Work[A, T], argument: A) -> T:
+        """Repeat ``work`` while another connection has the lock that it needs.
 
         SQLite's own busy handler is not called for a switch to WAL, cannot be interrupted, and
         backs off to 100 ms, which lets a busy neighbour starve us.
         """
-        started = time.monotonic()
         while True:
             try:
-                return attempt()
-            except sqlite3.OperationalError as error:
-                waited = time.monotonic() - started
-                if not _is_busy(error) or waited > self.timeout:
+                return link.use(work, argument)
+            except (sqlite3.OperationalError, BlockingIOError) as error:
+                if not is_busy(error) or self.is_overdue(since):
                     raise
-                if self.closing.is_set() and waited > 1:
-                    raise
-            time.sleep(random.uniform(0, 0.002 if waited < 2 else 0.01))
+            time.sleep(random.uniform(0, 0.002 if time.monotonic() - since < 2 else 0.01))
 
-    def commit(self, db: sqlite3.Connection) -> None:
+    def is_overdue(self, since: float) -> bool:
+        """Say whether a wait for a lock that began then has lasted long enough."""
+        waited = time.monotonic() - since
+        return waited > self.timeout or (waited > 1 and self.closing.is_set())
+
+    def _notice_upgrade(self, db: sqlite3.Connection) -> None:
+        """Another process may have upgraded the file, or switched it to WAL, since we opened it."""
+        self.format = self.stored_format(db)
+        self.locks.hold_database()
+        self.locks.hold_index()
+
+    def _commit(self, db: sqlite3.Connection) -> None:
         try:
             db.execute("COMMIT")
         except sqlite3.Error as error:
@@ -124,7 +180,7 @@ class File:
         explained: StateBusError
         if isinstance(error, UnicodeEncodeError):
             explained = InvalidValueError("A name holds a lone surrogate. Use valid Unicode text.")
-        elif _is_busy(error):
+        elif is_busy(error):
             explained = StoreUnavailableError(
                 f"{self.name} stayed locked by another connection (timeout={self.timeout:g}). "
                 "End that connection's transaction and try again."
@@ -155,29 +211,11 @@ class File:
         elif create and not os.access(path, os.W_OK):
             raise StoreError(f"{self.name} is read-only. Check its permissions and its owner.")
 
-    def _prepare(self, db: sqlite3.Connection, create: bool) -> None:
-        exists = self._has_tables(db)
-        if not exists and not create:
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        if not self.stored_format(db) and not self._create:
             raise no_store(self.name)
         if db.execute("PRAGMA encoding").fetchall() != [("UTF-8",)]:
             raise StoreError(f"{self.name} is a UTF-16 database. Give statebus a file of its own.")
-        db.execute("PRAGMA synchronous = FULL")
-        db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive's cache.
-        db.execute("PRAGMA secure_delete = ON")
-        db.execute("PRAGMA wal_autocheckpoint = 0")  # See _wal.py.
-        db.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT}")
-        if create and db.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
+        db.executescript(_WRITER_SETTINGS)
+        if self._create and db.execute("PRAGMA journal_mode = WAL").fetchall() != [("wal",)]:
             raise StoreError(f"{self.name} cannot use a write-ahead log. Put it on a local disk.")
-        if not exists:
-            with db:
-                db.execute("BEGIN IMMEDIATE")
-                if not self._has_tables(db):
-                    for statement in _SCHEMA.split(";"):
-                        db.execute(statement)
-
-    def _has_tables(self, db: sqlite3.Connection) -> bool:
-        if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'statebus_meta'").fetchall():
-            return False
-        [(found,)] = db.execute("SELECT max(format) FROM statebus_meta")
-        check_format(found, self.name)
-        return True

@@ -4,6 +4,7 @@ import anyio
 
 from statebus.stores import Store
 from statebus.testing.contract._support import (
+    ODD_IDS,
     PATIENCE,
     adding,
     listed,
@@ -24,7 +25,7 @@ class SharingTests:
         async def race(racer: Store, order: list[str], seq: int, name: bytes) -> None:
             results = await racer.append([adding(id, seq, name) for id in order])
             for id, won in zip(order, results, strict=True):
-                winners[id] += [name] * won
+                winners[id] += [name] * bool(won)
 
         for seq in range(8):
             async with anyio.create_task_group() as tasks:
@@ -65,6 +66,16 @@ class SharingTests:
         assert not await peer.lease("renewed", "b", 60)
         assert await peer.lease("lapsed", "b", 60)
         assert not await store.lease("lapsed", "a", 60)
+
+    async def test_unexpired_leases_can_be_seen(self, store: Store, peer: Store) -> None:
+        for id in (*ODD_IDS, "released", "unasked"):
+            await store.lease(id, "a", 60)
+        await store.lease("lapsed", "a", 0.05)
+        await store.release("released", "a")
+        await anyio.sleep(0.2)
+        assert await peer.leased([*ODD_IDS, "released", "lapsed", "never"]) == set(ODD_IDS)
+        assert await peer.leased([]) == set()
+        assert await store.lease("never", "a", 60)
 
     async def test_racing_leases_have_one_winner_a_session(self, store: Store, peer: Store) -> None:
         won: list[int] = []

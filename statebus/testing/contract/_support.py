@@ -38,10 +38,12 @@ async def put(store: Store, *appends: Append) -> None:
 
 
 async def records(store: Store, session_id: str) -> list[bytes]:
-    page = await store.read(session_id, 0, 10_000)
+    found: list[tuple[int, bytes]] = []
+    while (page := await store.read(session_id, len(found), 10_000)) and page.records:
+        found += page.records
     assert page is not None
-    assert [seq for seq, _ in page.records] == list(range(1, page.seq + 1))
-    return [record for _, record in page.records]
+    assert [seq for seq, _ in found] == list(range(1, page.seq + 1))
+    return [record for _, record in found]
 
 
 async def listed(store: Store, *labels: str) -> list[str]:

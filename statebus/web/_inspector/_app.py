@@ -1,6 +1,7 @@
-"""The inspector's routes: `create_app` under /api, and the past and forks under /inspect."""
+"""The inspector's routes: `create_app` under /api, and all that only it needs under /inspect."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,14 +12,18 @@ from starlette.responses import Response
 from starlette.routing import Mount, Route
 from starlette.types import ASGIApp
 
-from statebus import Message, Session, StateBus, Turn
-from statebus.errors import StateBusError, StoreError
+from statebus import ImmutableState, Session, StateBus
+from statebus.errors import StateBusError, StoreError, ToolStateError
+from statebus.plugins._catalog._finder import Finder
+from statebus.web._answers import refuse_if_run_ended
 from statebus.web._app import create_app
 from statebus.web._http import Action, Gate, error_response, json_response, number, required
+from statebus.web._inspector._finding import Finding
 from statebus.web._inspector._guard import Guard
-from statebus.web._inspector._history import Histories
+from statebus.web._inspector._history import Histories, History
 from statebus.web._inspector._outline import outline
-from statebus.web._show import Show
+from statebus.web._listing import page_limit
+from statebus.web._show import Json, Show
 from statebus.web._view import view
 
 _FOLDER = Path(__file__).parent
@@ -27,24 +32,28 @@ _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _TYPES[".svg"] = "image/svg+xml"
 _LOG_PAGE = 200
 _MAX_BODY = 2**16
+_MOST_FILES = _MOST_PARKED = 100
+_ALLOWED = ("list", "read", "approve", "edit", "deny", "cancel")
 
 
 class Chat(NamedTuple):
-    """A box to write in, for new sessions and those with ``mark`` in their metadata."""
+    """A box to write in, for new sessions and those with ``mark`` in their metadata.
 
-    answer: Callable[[Turn], Awaitable[object]]
+    Its messages go to the inbox, for a `Worker` with ``where={mark: True}``.
+    """
+
     mark: str
     suggestions: Sequence[str]
 
 
-def inspector_app(bus: StateBus, token: str, chat: Chat | None) -> ASGIApp:
-    routes = _Routes(bus, chat)
+def inspector_app(bus: StateBus, finder: Finder, token: str, chat: Chat | None) -> ASGIApp:
+    routes, finding = _Routes(bus, chat), Finding(bus, finder)
     api = create_app(
         bus,
         routes.authorize,
-        on_message=routes.answer,
-        on_resume=routes.resume,
+        inbox=True,
         if_busy="interrupt",
+        recover=False,  # Looking at a session must not change it.
         show=Show.everything(),
     )
     app = Starlette(
@@ -52,6 +61,12 @@ def inspector_app(bus: StateBus, token: str, chat: Chat | None) -> ASGIApp:
             _file("/", _FOLDER / "index.html"),
             *(_file(f"/static/{path.name}", path) for path in (_FOLDER / "static").iterdir()),
             Route("/inspect/options", routes.options),
+            Route("/inspect/watch/sessions", finding.watch),
+            Route("/inspect/previews", finding.previews),
+            Route("/inspect/named", finding.named),
+            Route("/inspect/search", finding.search),
+            Route("/inspect/subscribers", routes.subscribers),
+            Route("/inspect/approvable", routes.approvable),
             Route("/inspect/chart", routes.chart),
             Route("/inspect/state", routes.state),
             Route("/inspect/log", routes.log),
@@ -76,6 +91,16 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return error_response(error)
 
 
+def _totals(history: History, seq: int, state: ImmutableState) -> Json:
+    """What a page cannot work out, since it holds only the end of a transcript."""
+    files = {file.id: file for message in state.messages for file in message.attachments}
+    return {
+        "cost": history.cost_at(seq)._asdict(),
+        "files": [file.to_dict() for file in list(files.values())[-_MOST_FILES:]],
+        "file_count": len(files),
+    }
+
+
 class _Routes:
     """`Guard` has checked the token before any of these runs."""
 
@@ -86,37 +111,61 @@ class _Routes:
         self._gate = Gate(self.authorize, (), _MAX_BODY)
 
     async def authorize(self, request: Request, session_id: str, action: Action) -> bool:
-        if action not in ("send", "resume"):
-            return True
+        if action not in ("send", "withdraw"):
+            return action in _ALLOWED
         if self._chat is None:
             return False
-        info = await self._bus.session(session_id).info()
+        session = self._bus.session(session_id)
+        info = await session.info()
+        if info is None and action == "send":  # The worker takes only a session that has the mark.
+            await session.set_metadata(**{self._chat.mark: True})
         return info is None or self._chat.mark in info.metadata
-
-    async def answer(self, turn: Turn, message: Message, request: Request) -> None:
-        await self.resume(turn, request)
-
-    async def resume(self, turn: Turn, request: Request) -> None:
-        if self._chat is not None:
-            await self._chat.answer(turn)
 
     async def options(self, request: Request) -> Response:
         chat = self._chat
         shown = chat and {"mark": chat.mark, "suggestions": list(chat.suggestions)}
         return json_response({"chat": shown})
 
+    async def subscribers(self, request: Request) -> Response:
+        rows = [
+            info._asdict()
+            | {"parked": [event._asdict() for event in info.parked[:_MOST_PARKED]]}
+            | {"parked_count": len(info.parked)}
+            for info in await self._bus.subscribers()
+        ]
+        return json_response({"subscribers": rows})
+
+    async def approvable(self, request: Request) -> Response:
+        """The keys of the calls for which an approval would be taken."""
+        session, keys = self._session(request), []
+        for record in (await session.snapshot()).open_calls:
+            if record.status == "asking":
+                with suppress(ToolStateError):
+                    await refuse_if_run_ended(session, record.call.key)
+                    keys.append(record.call.key)
+        return json_response({"keys": keys})
+
     async def chart(self, request: Request) -> Response:
         history = await self._histories.of(self._session(request))
         damage = history.damage and str(history.damage)
-        return json_response({"seq": history.seq, "points": history.chart(), "damage": damage})
+        chart = {"seq": history.seq, "points": history.chart(), "damage": damage}
+        return json_response(chart | _totals(history, history.seq, history.latest))
 
     async def state(self, request: Request) -> Response:
-        """The view at a seq, and the event that led to it."""
+        """The view at a seq, and the event that led to it.
+
+        With ``branch``, it is the view that a switch to that message would give. Nothing is stored.
+        """
         session, seq = self._session(request), number(request, "seq") or 0
-        state = await (await self._histories.of(session)).state_at(seq)
+        history = await self._histories.of(session)
+        state = await history.state_at(seq)
         events = await session.history(seq - 1, 1) if seq else []
-        shown = view(state, Show.everything(), number(request, "before"))
-        return json_response(shown | {"event": events[0].to_dict() if events else None})
+        more: Json = {"seq": seq, "event": events[0].to_dict() if events else None}
+        if (branch := request.query_params.get("branch")) is not None:
+            state = state.evolve(lambda copy: copy.switch_to(branch))
+            more["branch"] = {"index": state.index_of(branch), "is_cut_off": state.seq > seq}
+        shown = view(state, Show.everything(), number(request, "before"), page_limit(request))
+        return json_response(shown | more | _totals(history, seq, state))
 
     async def log(self, request: Request) -> Response:
         """A page of the log around a seq, which ends at ``head`` at the latest."""

@@ -24,7 +24,6 @@ _POLICY = (
     "require-trusted-types-for 'script'",
 )
 _HEADERS = {
-    "content-security-policy": "; ".join(_POLICY),
     "cache-control": "no-store",
     "cross-origin-opener-policy": "same-origin",
     "cross-origin-resource-policy": "same-origin",
@@ -44,7 +43,10 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+                headers = MutableHeaders(scope=message)
+                headers.update(_HEADERS)
+                # A browser obeys every policy, so a download keeps its own sandbox.
+                headers.append("content-security-policy", "; ".join(_POLICY))
             await send(message)
 
         refusal = self._refusal(Request(scope))

@@ -4,7 +4,7 @@ from statebus import Message, Task, ToolUseBlock, events
 from statebus.events import Event
 
 _LENGTH = 100
-_TELLING = ("message", "summary", "call", "task", "key", "text", "status", "outcome")
+_TELLING = ("message", "summary", "call", "task", "key", "text", "status", "outcome", "child_id")
 
 
 def outline(event: Event) -> dict[str, object]:
@@ -19,10 +19,13 @@ def _gist(event: Event) -> str:
 
 def _words(value: object) -> str:
     match value:
+        case Message(erased=True):
+            return f"{value.role}: (erased)"
         case Message(tool_results=[result, *_]):
             return f"result: {result.text}"
         case Message():
-            return f"{value.role}: {value.text}"
+            files = ", ".join(file.name or file.media_type for file in value.attachments)
+            return f"{value.role}: {value.text or files}"
         case ToolUseBlock():
             return value.name
         case Task():

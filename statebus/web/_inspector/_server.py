@@ -9,9 +9,11 @@ from collections.abc import AsyncIterator, Iterator
 
 import anyio
 import uvicorn
+from starlette.types import ASGIApp
 
 from statebus import StateBus
 from statebus.errors import SetupError
+from statebus.plugins._catalog._finder import finder_of
 from statebus.web._inspector._app import Chat, inspector_app
 
 _HOST = "127.0.0.1"
@@ -27,8 +29,19 @@ async def serve(
     With no ``port`` it takes the default one, or a free one if that is in use. It needs asyncio.
     """
     token = secrets.token_urlsafe(24)
-    config = uvicorn.Config(
-        inspector_app(bus, token, chat),
+    with _listen(port) as listener:
+        async with finder_of(bus) as finder, anyio.create_task_group() as tasks:
+            server = _Server(_config(inspector_app(bus, finder, token, chat)))
+            tasks.start_soon(server.serve_until_stopped, listener)
+            try:
+                yield f"http://{_HOST}:{listener.getsockname()[1]}/?token={token}"
+            finally:
+                server.should_exit = True
+
+
+def _config(app: ASGIApp) -> uvicorn.Config:
+    return uvicorn.Config(
+        app,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -37,14 +50,6 @@ async def serve(
         proxy_headers=False,
         server_header=False,
     )
-    server = _Server(config)
-    with _listen(port) as listener:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(server.serve_until_stopped, listener)
-            try:
-                yield f"http://{_HOST}:{listener.getsockname()[1]}/?token={token}"
-            finally:
-                server.should_exit = True
 
 
 class _Server(uvicorn.Server):

@@ -1,7 +1,15 @@
 import json
 
-from statebus import TextBlock, ThinkingBlock, ToolResultBlock, ToolUseBlock
+from statebus import (
+    AppState,
+    MessageWindow,
+    TextBlock,
+    ThinkingBlock,
+    ToolResultBlock,
+    ToolUseBlock,
+)
 from statebus.formats.files import read_file
+from tests.formats.support import FORMATS, valid
 
 
 def user(text):
@@ -55,6 +63,15 @@ def read(path, **options):
 def read_clean(path):
     (conversation,) = read_file(path, strict=True)
     return conversation
+
+
+def requests(messages):
+    """Return, as one text, the request for each provider. Each must keep that provider's rules."""
+    state = AppState("s")
+    for message in messages:
+        state.add_message(message)
+    window = MessageWindow().select(state)
+    return json.dumps([valid(module, window) for module in FORMATS.values()])
 
 
 def outline(messages):

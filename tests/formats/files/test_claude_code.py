@@ -166,3 +166,26 @@ def test_a_summary_with_no_parent_abandons_nothing(tmp_path):
 def test_records_that_never_name_a_parent_go_by_the_files_order(tmp_path):
     records = [says("a", None, "1"), replies("b", None, "2"), says("c", None, "3")]
     assert [m.text for m in read_clean(save(tmp_path, lines(*records))).messages] == list("123")
+
+
+def test_titles_are_kept_and_what_claude_code_wrote_itself_is_marked(tmp_path):
+    title = {"type": "summary", "summary": "Errands", "leafUuid": "b"}
+    records = [title, says("a", None, "Caveat", isMeta=True), says("b", "a", "Go")]
+    found = read_clean(save(tmp_path, lines(*records)))
+    assert found.metadata == {"title": "Errands"}
+    assert [message.source.kind for message in found.messages] == ["system", "user"]
+    renamed = {"type": "custom-title", "customTitle": "Mine", "sessionId": "s"}
+    assert read_clean(save(tmp_path, lines(*records, renamed))).metadata == {"title": "Mine"}
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "<local-command-stdout>Set model</local-command-stdout>",
+        [{"type": "text", "text": "[Request interrupted by user for tool use]"}],
+    ],
+)
+def test_what_the_app_wrote_as_a_user_message_has_the_source_system(tmp_path, written):
+    rows = says("a", None, "Go"), says("b", "a", written)
+    messages = read_clean(save(tmp_path, lines(*rows))).messages
+    assert [message.source.kind for message in messages] == ["user", "system"]

@@ -1,12 +1,32 @@
 """One conversation, as each framework saves it."""
 
 import json
+import re
+from typing import get_args
 
 import pytest
+from anthropic import types as anthropic_types
+from anthropic.types import beta
+from google.genai.types import Part
+from openai.types import chat, responses
+from typing_extensions import get_type_hints, is_typeddict
 
-from statebus import AppState
+from statebus import AppState, Message
 from statebus.formats import anthropic, openai_chat
-from tests.formats.files.support import CHAT, OUTLINE, outline, read, read_clean, save, user
+from statebus.formats.files._content import PROVIDER_FIELDS
+from statebus.formats.files._readers.gemini import PART_KEYS
+from tests.formats.files.support import (
+    CHAT,
+    OUTLINE,
+    answers,
+    assistant,
+    outline,
+    read,
+    read_clean,
+    requests,
+    save,
+    user,
+)
 
 ASK, SAY, CITY = "Weather in Tromsø?", "It rains.", {"city": "Oslo"}
 LANGCHAIN = [
@@ -181,32 +201,80 @@ def test_results_with_no_id_go_to_the_call_of_their_name(tmp_path):
     assert [by_id[call.id] for call in asked.tool_calls] == ['{"of":"a"}', '{"of":"b"}']
 
 
-def test_a_part_of_no_provider_is_kept_and_reported(tmp_path):
-    (found,), [(_, text)] = read(save(tmp_path, [user([{"type": "tool-weather", "state": "x"}])]))
-    assert outline(found.messages) == [("user", ("tool-weather",))]
-    assert "'tool-weather' part is no provider's" in text
+def test_a_part_of_no_provider_is_reported_and_kept_out_of_requests(tmp_path):
+    see, card = {"type": "text", "text": "See"}, {"type": "weather-card", "city": "Oslo"}
+    (found,), [(_, text)] = read(save(tmp_path, [user([see, card])]))
+    assert openai_chat.to_request(found.messages) == {"messages": [user([see])]}
+    assert found.messages[0].metadata == {"part_fields": [{"part": card}]}
+    assert "'weather-card' part is no provider's" in text
+
+
+def test_an_apps_fields_on_a_part_or_an_item_go_to_metadata(tmp_path):
+    def text(words, mark):
+        return {"type": "text", "text": words, "seen": mark}
+
+    call = {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": "{}"}
+    use = {"type": "tool_use", "id": "c2", "name": "weather", "input": {}, "seen": 5}
+    saved = [
+        user([text("a", 1) | {"type": "input_text"}]),
+        {"type": "reasoning", "id": "rs_1", "summary": [], "seen": 2},
+        call | {"id": "fc_1", "seen": 3},
+        answers("c1", [text("b", 4)]),
+        assistant([use]),
+        user([{"type": "tool_result", "tool_use_id": "c2", "content": [text("c", 6)]}]),
+    ]
+    messages = read_clean(save(tmp_path, saved)).messages
+    kept = [[part["seen"] for part in message.metadata["part_fields"]] for message in messages]
+    assert kept == [[1], [2, 3], [4], [5], [6]]
+    assert "seen" not in requests(messages)
+
+
+def test_every_field_that_a_providers_sdk_gives_a_part_is_passed_on():
+    modules = anthropic_types, beta, chat, responses
+    shapes = [shape for module in modules for shape in vars(module).values() if is_typeddict(shape)]
+    checked = set()
+    for shape in shapes:
+        fields = get_type_hints(shape)
+        for kind in {*get_args(fields.get("type"))} & PROVIDER_FIELDS.keys():
+            if not re.search("Source|ManagedAgents", shape.__name__):
+                assert fields.keys() <= PROVIDER_FIELDS[kind], shape
+                checked.add(kind)
+    assert checked >= {"text", "tool_result", "image_url", "output_text", "function_call"}
+    assert Part.model_fields.keys() <= PART_KEYS
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"part_kind": "thinking", "content": "Hm", "signature": "S", "provider_name": "anthropic"},
+        {"type": "reasoning", "text": "Hm", "providerOptions": {"anthropic": {"signature": "S"}}},
+    ],
+)
+def test_anthropics_signature_goes_back_to_anthropic(tmp_path, part):
+    messages = read_clean(save(tmp_path, [CHAT[0], assistant([part, SAY])])).messages
+    sent = anthropic.to_request(messages)["messages"][1]["content"][0]
+    assert sent == {"type": "thinking", "thinking": "Hm", "signature": "S"}
+
+
+def test_another_providers_signature_is_kept_and_not_sent(tmp_path):
+    part = {"part_kind": "thinking", "content": "Hm", "signature": "S1", "provider_name": "xai"}
+    messages = read_clean(save(tmp_path, [CHAT[0], assistant([part, SAY])])).messages
+    assert messages[1].metadata["part_fields"] == [{"signature": "S1", "provider_name": "xai"}]
+    assert "S1" not in requests(messages)
+
+
+def test_a_reply_that_holds_its_own_results_is_split(tmp_path):
+    call = {"type": "tool-call", "toolCallId": "c1", "toolName": "weather", "input": CITY}
+    result = {"type": "tool-result", "toolCallId": "c1", "output": "rain"}
+    saved = [CHAT[0], assistant([call, result, SAY])]
+    assert outline(read_clean(save(tmp_path, saved)).messages) == OUTLINE
 
 
 def test_a_parts_type_is_read_however_it_was_typed(tmp_path):
     parts = [{"type": kind, "text": "a"} for kind in ("TEXT", " text ", "Text.")]
+    item = user([{"type": "input_text", "text": "b"}]) | {"type": "Message "}
+    assert outline(read_clean(save(tmp_path, [item])).messages) == [("user", "b")]
     assert read_clean(save(tmp_path, [user(parts)])).messages[0].text == "aaa"
-
-
-def test_a_chatgpt_export_gives_the_branch_that_was_shown(tmp_path):
-    def node(parent, role, text):
-        content = {"content_type": "text", "parts": [text]}
-        return {"parent": parent, "message": {"author": {"role": role}, "content": content}}
-
-    mapping = {
-        "root": {"parent": None, "message": None},
-        "q": node("root", "user", "Hi"),
-        "shown": node("q", "assistant", "Hello"),
-        "other": node("q", "assistant", "Howdy"),
-    }
-    export = [{"id": "c-1", "title": "Hi", "current_node": "shown", "mapping": mapping}]
-    (found,), [(_, text)] = read(save(tmp_path, export))
-    assert (found.id, outline(found.messages)) == ("c-1", [("user", "Hi"), ("assistant", "Hello")])
-    assert "mapping.other: skipped: an abandoned branch" in text
 
 
 PNG = "image/png"
@@ -299,3 +367,16 @@ def test_an_envelope_with_no_message_is_not_taken_for_a_reply(tmp_path):
 def test_a_question_beside_the_history_comes_once_before_its_answer(tmp_path, history):
     saved = {"chat_history": history, "input": ASK, "output": SAY}
     assert [m.text for m in read_clean(save(tmp_path, saved)).messages] == [SAY, ASK, SAY]
+
+
+def test_repeated_messages_are_one_kind_whatever_their_ids(tmp_path):
+    saved = [Message.user(text).to_dict() for text in "abc"]
+    (found,), [(_, text)] = read(save(tmp_path, saved * 2))
+    assert (len(found.messages), text.endswith("came before (3 times)")) == (3, True)
+
+
+def test_a_message_of_nothing_but_an_apps_own_part_is_kept(tmp_path):
+    card = {"type": "weather-card", "city": "Bergen"}
+    (found,), _ = read(save(tmp_path, [user([card]), *CHAT]))
+    assert found.messages[0].metadata == {"part_fields": [{"part": card}]}
+    assert "Bergen" not in requests(found.messages)

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from statebus import StateBus, StateBusError
 from statebus.errors import ConflictError, FormatError
-from statebus.formats import anthropic, openai_chat, openai_responses
+from statebus.formats import anthropic, gemini, openai_chat, openai_responses
 from statebus.formats.files import import_file
+from tests.formats.files.apps import FILES
 from tests.formats.files.support import CHAT, lines, save
 from tests.formats.files.test_claude_code import PARALLEL
+from tests.formats.files.test_compaction import LOGS
 from tests.formats.files.test_frameworks import SAVED
 from tests.formats.files.test_importing import a_log
 from tests.formats.files.test_layouts import RESPONSES
@@ -37,6 +39,8 @@ def places(value):
 SEEDS = [
     *SAVED.values(),
     PARALLEL,
+    *FILES.values(),
+    *LOGS.values(),
     *([{"model": "m", "system": "s", "messages": CHAT, "response": r}] for r in RESPONSES.values()),
     [
         event.to_dict() | {"cursor": f"a.{event.seq}", "at": "2025-01-01T00:00:00+00:00"}
@@ -89,7 +93,7 @@ async def try_import(path):
         assert (await import_file(bus, path, on_problem=str)).added == 0
         for session_id in report.sessions:
             messages = (await bus.session(session_id).snapshot()).messages
-            for format in anthropic, openai_chat, openai_responses:
+            for format in anthropic, gemini, openai_chat, openai_responses:
                 try:
                     json.dumps(format.to_request(messages))
                 except StateBusError as error:

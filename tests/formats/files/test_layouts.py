@@ -163,6 +163,11 @@ def test_an_ambiguous_time_is_reported_and_the_message_kept(tmp_path):
     assert "'01/02/2025' is not ISO 8601" in text
 
 
+def test_times_that_cannot_be_read_are_one_kind_of_problem(tmp_path):
+    _, [(_, text)] = read(save(tmp_path, [user("a") | {"timestamp": f"day {n}"} for n in range(9)]))
+    assert "'day 0'" in text and text.endswith("(9 times)")
+
+
 def test_our_own_messages_come_back_equal(tmp_path):
     messages = openai_chat.from_request(CHAT)
     path = save(tmp_path, lines(*(message.to_dict() for message in messages)))

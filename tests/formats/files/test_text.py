@@ -3,6 +3,7 @@
 import gzip
 import json
 import logging
+import re
 
 import pytest
 
@@ -24,6 +25,7 @@ SAVED = {
         name: lambda text, name=name: text.encode(name)
         for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be")
     },
+    "zeros left by log rotation": lambda text: bytes(9) + text.encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank lines": lambda text: ("\n\n" + text.replace("\n", "\n \t\n") + "\n\n").encode(),
@@ -80,7 +82,7 @@ def test_windows_text_is_read_and_reported_unless_its_encoding_is_named(tmp_path
     path = save(tmp_path, lines(*CHAT).encode("cp1252"))
     (found,), [(line, text)] = read(path)
     assert (outline(found.messages), line) == (OUTLINE, 1)
-    assert "Windows-1252" in text
+    assert "Windows-1252" in text and "--encoding" in text
     (found,), problems = read(save(tmp_path, lines(user("表")).encode("cp932")), encoding="cp932")
     assert (found.messages[0].text, problems) == ("表", [])
 
@@ -106,13 +108,35 @@ def test_nan_costs_no_conversation(tmp_path):
         ({"name": "x", "version": 1}, r"keys \['name', 'version'\]"),
         ('{"type": "message_start", "message": {"role": "assistant", "content": []}}', "stream"),
         (gzip.compress(b"[]"), "gzip"),
-        (b"SQLite format 3\0", "statebus copy"),
+        (b"SQLite format 3\0", "damaged SQLite database"),
     ],
     ids=range(8),
 )
 def test_a_file_of_something_else_gives_one_error(tmp_path, data, complaint):
     with pytest.raises(FormatError, match=complaint):
         list(read_file(save(tmp_path, data), on_problem=pytest.fail))
+
+
+def test_the_example_in_the_advice_for_an_unreadable_file_can_be_read(tmp_path):
+    with pytest.raises(FormatError) as refusal:
+        read(save(tmp_path, "<html><body>Hi</body></html>"))
+    example = re.search(r"like (\[.*\])", str(refusal.value))[1]
+    assert outline(read_clean(save(tmp_path, example)).messages) == [("user", "Hi")]
+
+
+def test_a_kind_of_problem_is_reported_once_with_its_count(tmp_path):
+    judged = {"messages": [user("Blåbær"), {"role": "judge", "content": "9"}]}
+    found, problems = read(save(tmp_path, (lines(judged) * 1200).encode("cp1252"), "a.jsonl"))
+    assert len(found) == 1200
+    assert [(line, text.endswith(" (1,200 times)")) for line, text in problems] == [(1, True)] * 2
+
+
+def test_a_reader_that_stops_early_is_told_what_it_has_missed_so_far(tmp_path):
+    problems = []
+    found = read_file(save(tmp_path, lines([*CHAT, 5], CHAT, CHAT)), on_problem=problems.append)
+    next(found)
+    found.close()
+    assert [problem.text for problem in problems] == ["[4]: skipped: 5 is not a message"]
 
 
 def test_a_wrong_path_or_encoding_is_named(tmp_path):
@@ -131,3 +155,18 @@ def test_problems_are_logged_by_default_and_refused_when_strict(tmp_path, caplog
     assert "line 5: skipped" in caplog.text
     with pytest.raises(FormatError, match=r"line 5: .*strict"):
         read_clean(path)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_json_that_its_encoding_breaks_gets_advice_that_works(tmp_path, indent):
+    text = json.dumps([user("表示")], indent=indent, ensure_ascii=False)
+    path = save(tmp_path, text.encode("cp932"))
+    with pytest.raises(FormatError, match="not UTF-8; name the encoding with --encoding"):
+        read(path)
+    (found,), problems = read(path, encoding="cp932")
+    assert (found.messages[0].text, problems) == ("表示", [])
+
+
+def test_a_file_compressed_with_zstandard_is_named_as_such(tmp_path):
+    with pytest.raises(FormatError, match="Zstandard; unpack it"):
+        read(save(tmp_path, bytes.fromhex("28b52ffd200001000000"), "rollout.jsonl.zst"))

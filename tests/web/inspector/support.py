@@ -10,9 +10,23 @@ import time
 from tests.conftest import ROOT
 from tests.web.support import until
 
-_WITHOUT = (
-    "import sys; sys.modules.update(dict.fromkeys({})); from statebus.cli import main; main()"
-)
+_MAIN = """
+import sys
+sys.modules.update(dict.fromkeys({}))
+{}
+from statebus.cli import main
+main()
+"""
+#: Has the demo's story wait after its first sentence, for as long as the file ``hold`` exists.
+HOLDS_STORY = """
+import os, anyio, statebus
+write = statebus.Reply.text
+async def text(reply, piece, part=None):
+    await write(reply, piece, part)
+    while piece == "logbook. " and os.path.exists("hold"):
+        await anyio.sleep(0.02)
+statebus.Reply.text = text
+"""
 
 
 class Command:
@@ -47,9 +61,9 @@ class Command:
 
 
 @contextlib.contextmanager
-def running(folder, *args, without=(), **env):
+def running(folder, *args, without=(), prelude="", **env):
     """Start ``statebus ARGS`` in a folder, as if the packages in ``without`` were not installed."""
-    launch = ["-c", _WITHOUT.format(without)] if without else ["-m", "statebus"]
+    launch = ["-c", _MAIN.format(without, prelude)] if without or prelude else ["-m", "statebus"]
     inherited = {name: value for name, value in os.environ.items() if name != "STATEBUS_STORE"}
     log = folder / f"output-{time.monotonic_ns()}.txt"
     with log.open("wb") as file:

@@ -34,12 +34,14 @@ async def test_sessions_and_their_state_follow_another_process(app, url, page, e
     await app.session("bob").add_message(Message.user("Hi"))
     await expect(page.locator("#tasks")).to_have_text("Feed the otters")
     await expect(page.locator("#variables")).to_contain_text(str(2**70))
-    await expect(page.locator(".total b")).to_have_text(str((await session.snapshot()).token_count))
-    await expect(page.locator("#sessions b")).to_have_text(["bob", "alice"])
+    await expect(page.locator("#tokens b")).to_have_text(
+        str((await session.snapshot()).token_count)
+    )
+    await expect(page.locator("#sessions small")).to_have_text(["bob", "alice"])
 
     await session.delete()
     await expect(page.locator("#blank")).to_contain_text("No such session")
-    await expect(page.locator("#sessions b")).to_have_text(["bob"])
+    await expect(page.locator("#sessions small")).to_have_text(["bob"])
 
 
 async def test_approve_deny_and_stop_reach_a_turn_in_another_process(app, url, page, expect):
@@ -61,7 +63,7 @@ async def test_approve_deny_and_stop_reach_a_turn_in_another_process(app, url, p
         await page.get_by_role("button", name="Deny").click()
         await expect(page.locator(".tool .pill")).to_have_text(["denied", "asking"])
         await page.get_by_role("button", name="Approve").press("Enter")
-        await expect(page.locator(".tool .pill")).to_have_text(["denied", "success"])
+        await expect(page.locator(".tool .pill")).to_have_text(["denied", "done"])
         await expect(page.locator(".tool summary").last).to_be_focused()
         await page.get_by_role("button", name="Stop").click()
         await expect(page.locator("#status")).to_have_text("idle")
@@ -84,6 +86,9 @@ async def test_a_damaged_session_shows_its_cause_and_what_came_before(
     await page.get_by_role("link", name="sound").click()
     await expect(page.locator(".prose")).to_have_text("fine")
     await expect(page.locator("#notices")).to_be_empty()
+    await page.get_by_label("Find a session").fill("fine")
+    await expect(page.locator("#sessions small")).to_have_text(["sound"])
+    await expect(page.locator("#coverage")).to_contain_text("record 4")
     assert all("status of 500" in line for line in console)
     console.clear()
 
@@ -114,6 +119,7 @@ async def test_a_narrow_screen_reaches_every_pane_and_the_theme_is_kept(app, url
         "State": ".entry",
         "Log": "#events li",
         "Transcript": ".prose",
+        "Subscribers": "#subscribers .hint",
         "Sessions": "#sessions a",
     }
     for tab, content in panes.items():

@@ -49,6 +49,7 @@ async def test_the_slider_and_the_log_show_any_seq_and_fork_from_it(
     await page.get_by_label("Id of the new session").fill("branch")
     await page.keyboard.press("Enter")
     await expect(page.locator("#title")).to_have_text("branch")
+    await expect(page.locator("#subtitle")).to_have_text("fork of s")
     fork = await app.session("branch").snapshot()
     assert [message.text for message in fork.messages] == ["note 1", "note 2"]
 
@@ -97,6 +98,40 @@ async def test_ten_thousand_messages_keep_the_page_small_and_the_reader_in_place
     await expect(page.locator("#events [aria-current=true]")).to_contain_text("note 5000")
     for _ in range(3):
         await scroll(0, 0)
+
+
+async def test_home_and_end_reach_the_ends_now_and_in_the_past(app, url, page, expect):
+    await add_notes(app.session("long"), 2500)
+    for place, last in ("", 2500), ("&seq=1300", 1300):
+        await page.goto(f"{url}#session=long{place}")
+        await expect(page.locator(".prose").last).to_have_text(f"note {last}")
+        for key, n in ("Home", 1), ("End", last):
+            await page.keyboard.press(key)
+            await expect(page.get_by_text(f"note {n}", exact=True).last).to_be_in_viewport()
+            await expect(page.locator(".prose").nth(0 if n == 1 else -1)).to_have_text(f"note {n}")
+
+
+async def test_a_past_that_cannot_be_had_is_not_asked_for_again(app, url, page, expect, console):
+    session, asked = app.session("s"), []
+    await add_notes(session, 5)
+    await page.goto(f"{url}#session=s&seq=2")
+    await expect(page.locator(".prose")).to_have_count(2)
+    page.on("request", lambda request: "inspect/state" in request.url and asked.append(request))
+
+    await page.route("**/inspect/state*", lambda route: route.abort())
+    await page.keyboard.press("]")
+    await expect(page.locator("#notices")).to_contain_text("did not answer")
+    await expect(page.locator("#seq")).to_have_value("2")
+    await page.get_by_role("button", name="Dismiss").click()
+    await page.unroute("**/inspect/state*")
+    assert "Failed to load" in console.pop()
+
+    await session.delete()
+    await expect(page.locator("#blank")).to_contain_text("No such session")
+    await expect(page.locator("#notices")).to_be_empty()
+    await session.add_message(Message.user("again"))
+    await expect(page.locator(".prose")).to_have_text("again")
+    assert len(asked) == 1
 
 
 async def test_history_agrees_with_the_bus_and_knows_a_session_made_again():

@@ -33,9 +33,10 @@ async def test_markup_stays_text_everywhere(app, url, page, expect):
             raise RuntimeError(MARKUP)
 
     await page.goto(url)
-    places = "#title, #sessions b, .prose, .thinking p, .tool b, .tool .pill, .tool dd, .task span"
+    places = "#title, #sessions :is(b, small), .prose, .thinking p, .tool :is(b, .pill, dd)"
+    places += ", .task span"
     places += ", .task small, .entry code, .entry pre, .notice, .message header span"
-    await expect(page.locator(places)).to_contain_text([MARKUP] * 16)
+    await expect(page.locator(places)).to_contain_text([MARKUP] * 17)
     await page.get_by_role("button", name="Log", exact=True).click()
     await page.get_by_role("button", name="task_changed").click()
     await expect(page.locator("#event")).to_contain_text(MARKUP)
@@ -80,7 +81,7 @@ async def test_awkward_ids_open_and_a_huge_result_waits_for_a_click(app, url, pa
     await app.session(name).add_message(Message.assistant([call]))
     await app.session(name).add_message(Message.tool_result(call.id, "line\n" * 20_000 + "END"))
     await page.locator(".tool summary").click()
-    await expect(page.locator(".tool .pill")).to_have_text("success")
+    await expect(page.locator(".tool .pill")).to_have_text("done")
     await expect(page.locator(".tool")).not_to_contain_text("END")
     await page.get_by_role("button", name="Show all 100,003 characters").click()
     await expect(page.locator(".tool")).to_contain_text("END")

@@ -6,7 +6,12 @@ const token = new URLSearchParams(location.search).get("token");
 const headers = { authorization: `Bearer ${token}` };
 
 export const openSession = (id, onEvent) => client.openSession(id, { headers, onEvent });
-export const listSessions = (limit, after) => client.listSessions({ headers, limit, after });
+export const watchSessions = (limit, status) =>
+  client.watchSessions({ url: "inspect", headers, limit, status });
+
+/** A link cannot carry a header, so this has the token, as the page's own address does. */
+export const downloadUrl = (id, file) =>
+  `${client.openSession(id).attachmentUrl(file)}&${new URLSearchParams({ token })}`;
 
 /** Ask one of the inspector's own routes. With a body, it is a POST. */
 export async function inspect(route, query = {}, body = null) {

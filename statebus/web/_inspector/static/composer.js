@@ -1,6 +1,6 @@
 // The box to chat in, which the demo has and a plain inspector has not.
 
-import { byId, fill, h, redraw } from "./dom.js";
+import { byId, fill, h, once, redraw } from "./dom.js";
 import { report } from "./notices.js";
 import { linkTo } from "./route.js";
 import { showLatest } from "./transcript.js";
@@ -16,13 +16,13 @@ export function drawComposer(current, chat) {
   inspection = current;
   const live = inspection?.live;
   if (chat && live?.cursor && (!live.seq || chat.mark in live.metadata)) accepted.add(inspection);
-  form.hidden = !accepted.has(inspection) || inspection.seq !== null;
+  form.hidden = !accepted.has(inspection) || !inspection.isLive;
   byId("new").hidden = !chat;
   redraw(byId("suggestions"), [chat], (box) =>
     fill(
       box,
       chat?.suggestions.map((text) =>
-        h("button", { type: "button", onclick: () => send(text) }, text),
+        h("button", { type: "button", onclick: once(() => send(text)) }, text),
       ),
     ),
   );
@@ -51,6 +51,4 @@ field.addEventListener("keydown", (event) => {
   form.requestSubmit();
 });
 
-byId("new").addEventListener("click", () => {
-  location.hash = linkTo(`chat-${Date.now().toString(36)}`);
-});
+byId("new").onclick = once(() => (location.hash = linkTo(`chat-${Date.now().toString(36)}`)));

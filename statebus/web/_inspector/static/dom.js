@@ -71,5 +71,8 @@ export function clipped(text, limit, draw) {
 
 export const code = (text) => clipped(text, 6000, (part) => h("pre", {}, part));
 
+/** A click listener that passes over the second click of a double click. */
+export const once = (act) => (event) => void (event.detail > 1 || act());
+
 /** A word of state. `tone` is idle, good, busy, warn or bad. */
 export const pill = (text, tone) => h("span", { class: "pill", "data-tone": tone }, text);

@@ -12,8 +12,11 @@ export function openFork(id, seq) {
   setText(byId("fork-title"), `Fork at seq ${number(seq)}`);
   setText(problem, "");
   field.value = `${id}-at-${seq}`;
+  let isBusy = false;
   byId("fork-form").onsubmit = async (event) => {
     event.preventDefault();
+    if (isBusy) return;
+    isBusy = true;
     try {
       const fork = await inspect("fork", { id, seq }, { new_id: field.value });
       dialog.close();
@@ -21,6 +24,7 @@ export function openFork(id, seq) {
     } catch (error) {
       setText(problem, explain(error));
     }
+    isBusy = false;
   };
   dialog.showModal();
   field.select();

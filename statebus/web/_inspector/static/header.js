@@ -1,27 +1,43 @@
 // The session's name and status, Stop, and what stands in for a transcript that has no rows.
 
-import { byId, fill, h, redraw, setText } from "./dom.js";
-import { count, number } from "./format.js";
+import { byId, fill, h, once, redraw, setText } from "./dom.js";
+import { count, number, statusOf } from "./format.js";
 import { report } from "./notices.js";
+import { linkTo } from "./route.js";
 
-const TONES = { idle: "idle", running: "busy", waiting: "warn", error: "bad" };
-
-export function drawHeader(inspection) {
+/** `listed` is the open session as the list has it, which knows whether its process is alive. */
+export function drawHeader(inspection, listed) {
   const view = inspection?.view;
+  const isAbandoned = listed?.abandoned && listed.cursor === view?.cursor;
+  const [status, tone] = statusOf({ status: view?.status, abandoned: isAbandoned });
   const known = Boolean(view?.cursor);
-  const title = inspection ? `${inspection.id} · statebus` : "statebus inspector";
-  setText(document.querySelector("title"), title);
-  setText(byId("title"), inspection?.id ?? "Inspector");
+  const { title } = view?.metadata ?? {};
+  const name = (typeof title === "string" && title.trim()) || inspection?.id;
+  setText(document.querySelector("title"), name ? `${name} · statebus` : "statebus inspector");
+  setText(byId("title"), name ?? "Inspector");
+  redraw(byId("subtitle"), [inspection, view?.metadata], (line) =>
+    fill(line, name !== inspection?.id && h("span", {}, inspection.id), view && origin(view)),
+  );
   setText(byId("facts"), known ? facts(view) : "");
   byId("status").hidden = !known;
-  byId("status").dataset.tone = TONES[view?.status] ?? "idle";
-  setText(byId("status"), view?.status ?? "");
-  byId("stop").hidden = !view?.turn_id || inspection.seq !== null;
-  byId("stop").onclick = () => inspection.session.cancel().catch(report);
+  byId("status").dataset.tone = tone;
+  setText(byId("status"), status);
+  byId("status").title = isAbandoned ? "The process that ran this turn has stopped." : "";
+  byId("stop").hidden = !(view?.turn_id ?? view?.run_id) || !inspection.isLive;
+  byId("stop").onclick = once(() => inspection.session.cancel().catch(report));
 }
 
-const facts = (view) =>
-  `${count(view.message_count, "message")} · ${count(view.token_count, "token")}`;
+function facts({ message_count, token_count, inbox }) {
+  const queued = inbox.length ? [`${number(inbox.length)} queued`] : [];
+  return [count(message_count, "message"), ...queued, count(token_count, "token")].join(" · ");
+}
+
+/** A fork of a child has its metadata, but is no child. */
+function origin({ metadata: { forked_from, parent_session } }) {
+  const [kind, id] = forked_from ? ["fork", forked_from.session_id] : ["child", parent_session];
+  if (typeof id !== "string") return null;
+  return h("span", {}, `${kind} of `, h("a", { href: linkTo(id, { seq: forked_from?.seq }) }, id));
+}
 
 export function drawBlank(inspection, storeIsEmpty, canChat) {
   const [title, text] = blankText(inspection, storeIsEmpty, canChat) ?? [];
@@ -44,7 +60,7 @@ function blankText(inspection, storeIsEmpty, canChat) {
   if (inspection.unreadable && seq === null)
     return ["This session is damaged", inspection.chart.damage];
   if (!view.cursor) return view.connection === "connecting" ? ["Opening…", ""] : null;
-  if (view.message_count || view.draft) return null;
+  if (view.message_count || view.draft || view.inbox.length || view.cut_off?.length) return null;
   if (seq !== null)
     return ["No messages at this point", "Move the slider to the right to see them come."];
   if (canChat)

@@ -1,6 +1,7 @@
 // One row of the transcript. A draft and the message that it becomes are the same element.
 
 import { createBlock, updateBlock } from "./blocks.js";
+import { stepper } from "./branches.js";
 import { fill, h, pill, reconcile, redraw } from "./dom.js";
 import { moment } from "./format.js";
 import { createCard, updateCard } from "./tool-card.js";
@@ -8,9 +9,9 @@ import { createCard, updateCard } from "./tool-card.js";
 export const createMessage = () =>
   h("article", { class: "message" }, h("header"), h("div", { class: "blocks" }));
 
-export function updateMessage(element, { message, blocks, isDraft }, context) {
+export function updateMessage(element, { message, blocks, isDraft, isQueued }, context) {
   const isPinned = context.pinned.includes(message.id);
-  redraw(element, [message, isDraft, isPinned], () => {
+  redraw(element, [message, isDraft, isPinned, context.inspection], () => {
     const { role, source, timestamp } = message;
     element.dataset.role = role;
     element.classList.toggle("draft", Boolean(isDraft));
@@ -19,7 +20,10 @@ export function updateMessage(element, { message, blocks, isDraft }, context) {
       h("b", {}, source.kind === "tool" ? "tool" : role),
       source.model && h("span", {}, source.model),
       message.interrupted && pill("interrupted", "warn"),
+      message.erased && pill("erased", "warn"),
+      isQueued && pill("queued", "idle"),
       isPinned && pill("pinned", "idle"),
+      message.alternatives && stepper(message, context.inspection),
       h("time", { datetime: timestamp }, moment(timestamp)),
     );
   });

@@ -9,7 +9,7 @@ const { dataset } = document.body;
 /** A wide screen always shows the sessions and the transcript, and one `panel` beside them. */
 export function showPane(name) {
   dataset.pane = name;
-  if (name === "state" || name === "log") dataset.panel = name;
+  if (name !== "sessions" && name !== "transcript") dataset.panel = name;
   const front = wide.matches ? dataset.panel : name;
   for (const tab of tabs) tab.setAttribute("aria-pressed", tab.dataset.pane === front);
 }

@@ -1,19 +1,23 @@
-// The session and the seq live in the URL's fragment, so a reload or a copied link shows the same.
+// What is on show lives in the URL's fragment, so a reload or a copied link shows the same.
 
-export const linkTo = (session, seq = null) =>
-  `#${new URLSearchParams(seq === null ? { session } : { session, seq })}`;
+/** `place` may have a `seq`, the `branch` of a message's id, and a `message`'s index. */
+export function linkTo(session, place = {}) {
+  const fields = Object.entries({ session, ...place }).filter(([, value]) => value != null);
+  return `#${new URLSearchParams(fields)}`;
+}
 
 export function currentRoute() {
   const fields = new URLSearchParams(location.hash.slice(1));
-  const seq = /^\d{1,15}$/.test(fields.get("seq")) ? Number(fields.get("seq")) : null;
-  return { session: fields.get("session"), seq };
+  const whole = (name) => (/^\d{1,15}$/.test(fields.get(name)) ? Number(fields.get(name)) : null);
+  const [session, branch] = [fields.get("session"), fields.get("branch")];
+  return { session, seq: whole("seq"), branch, message: whole("message") };
 }
 
 let timer;
 addEventListener("hashchange", () => clearTimeout(timer));
 
 /** Browsers limit how often the URL may change, so this waits for the slider to rest. */
-export function rememberSeq(session, seq) {
+export function rememberPlace(session, place) {
   clearTimeout(timer);
-  timer = setTimeout(() => history.replaceState(null, "", linkTo(session, seq)), 150);
+  timer = setTimeout(() => history.replaceState(null, "", linkTo(session, place)), 150);
 }

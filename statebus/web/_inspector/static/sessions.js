@@ -1,78 +1,123 @@
-// The list of sessions, kept fresh by asking every second.
+// The list of sessions, which the server pushes, or in its place what a search has found.
 
-import { coalesced, listSessions } from "./api.js";
-import { byId, h, reconcile, setText } from "./dom.js";
-import { ago, count, secondsSince } from "./format.js";
-import { linkTo } from "./route.js";
+import { watchSessions } from "./api.js";
+import { byId, reconcile, setText } from "./dom.js";
+import { Search } from "./search.js";
+import { Previews, createRow, updateRow } from "./session-row.js";
 
 const PAGE = 100;
-const filter = byId("filter");
+const TYPING_PAUSE = 200;
+const [field, box] = [byId("filter"), byId("list")];
+const statuses = [...byId("statuses").children];
 
 export class SessionList {
   /** Null until the first answer. */
   sessions = null;
-  /** What the last request failed with, if it did. */
-  failure = null;
+  connection = "connecting";
 
-  #pages = 1;
+  #limit = PAGE;
+  #status = "";
   #hasMore = false;
+  #unsubscribe = null;
+  #search = null;
+  #typing;
+  /** The rows as they were last drawn. */
+  #drawn = [];
+  #isPointedAt = false;
+  #previews;
   #changed;
 
   constructor(changed) {
     this.#changed = changed;
-    filter.addEventListener("input", changed);
-    byId("finder").addEventListener("submit", (event) => this.#openMatch(event));
-    byId("more-sessions").addEventListener("click", () => this.refresh(this.#pages++));
-    setInterval(() => document.hidden || this.failure?.status === 403 || this.refresh(), 1000);
-    this.refresh();
+    this.#previews = new Previews(changed);
+    field.addEventListener("input", () => {
+      clearTimeout(this.#typing);
+      this.#typing = setTimeout(() => this.#find(), field.value ? TYPING_PAUSE : 0);
+    });
+    byId("finder").addEventListener("submit", (event) => this.#openBest(event));
+    for (const button of statuses) button.onclick = () => this.#keep(button.value);
+    byId("more-sessions").onclick = () => {
+      this.#limit += PAGE;
+      this.connect();
+    };
+    box.onpointerenter = box.onpointerleave = ({ type }) => {
+      this.#isPointedAt = type === "pointerenter";
+      changed();
+    };
+    setInterval(changed, 30000); // The rows say how long ago they were written.
+    this.connect();
   }
 
-  refresh = coalesced(async () => {
-    try {
-      const found = new Map();
-      let next = null;
-      for (let page = 0; page < this.#pages && (next || !page); page++) {
-        const answer = await listSessions(PAGE, next);
-        for (const info of answer.sessions) found.set(info.id, info);
-        next = answer.next;
+  get storeIsEmpty() {
+    return this.sessions?.length === 0 && !this.#status;
+  }
+
+  /** Watch the page that is now wanted, unless the tab is hidden. */
+  connect() {
+    this.#unsubscribe?.();
+    if (document.hidden) return;
+    const watch = watchSessions(this.#limit, this.#status || null);
+    let isFirst = true;
+    this.#unsubscribe = watch.subscribe(() => {
+      const { connection, sessions, next } = watch.getSnapshot();
+      this.connection = connection;
+      if (connection === "live") {
+        if (!isFirst) this.#search?.refresh();
+        else if (!this.#search) this.#drawn = [];
+        [this.sessions, this.#hasMore, isFirst] = [sessions, Boolean(next), false];
       }
-      [this.sessions, this.#hasMore, this.failure] = [[...found.values()], Boolean(next), null];
-    } catch (error) {
-      this.failure = error;
-    }
-    this.#changed();
-  });
+      this.#changed();
+    });
+  }
 
   draw(openId) {
-    const shown = this.#matches();
-    reconcile(byId("sessions"), shown, {
+    const search = this.#search;
+    const rows = (this.#drawn = this.#steadied(search?.sessions ?? this.sessions ?? []));
+    const context = { openId, previews: this.#previews, words: search?.words };
+    this.#previews.want(rows);
+    reconcile(byId("sessions"), rows, {
       key: (info) => info.id,
-      create: ({ id }) =>
-        h("li", {}, h("a", { href: linkTo(id), title: id }, h("b", {}, id), h("small"))),
-      update: (item, info) => {
-        item.className = secondsSince(info.updated_at) < 3 ? "fresh" : "";
-        item.firstChild.setAttribute("aria-current", info.id === openId);
-        setText(
-          item.querySelector("small"),
-          `${count(info.seq, "event")} · ${ago(info.updated_at)}`,
-        );
-      },
+      create: createRow,
+      update: (row, info) => updateRow(row, info, context),
     });
-    byId("more-sessions").hidden = !this.#hasMore;
-    byId("no-sessions").hidden = shown.length > 0 || !this.sessions;
-    const hint = filter.value ? "None of these matches. Enter opens that exact id." : "None yet.";
-    setText(byId("no-sessions"), hint);
+    for (const button of statuses) button.ariaPressed = button.value === this.#status;
+    byId("coverage").hidden = !search;
+    setText(byId("coverage"), search?.coverage ?? "");
+    byId("more-sessions").hidden = Boolean(search) || !this.#hasMore;
+    byId("no-sessions").hidden = Boolean(search) || rows.length > 0 || !this.sessions;
+    setText(byId("no-sessions"), this.#status ? "None has this status." : "None yet.");
   }
 
-  #matches() {
-    const wanted = filter.value.toLowerCase();
-    return (this.sessions ?? []).filter(({ id }) => id.toLowerCase().includes(wanted));
+  /** Under the pointer, rows change where they stand, so that a click gets what it aimed at. */
+  #steadied(wanted) {
+    if (!this.#isPointedAt) return wanted;
+    const now = new Map(wanted.map((info) => [info.id, info]));
+    const left = (info) => ({ ...info, hits: null, hasLeft: true });
+    const kept = this.#drawn.map((info) => now.get(info.id) ?? left(info));
+    for (const { id } of kept) now.delete(id);
+    // A search finds older and older sessions, which can join the end.
+    return this.#search || !kept.length ? [...kept, ...now.values()] : kept;
   }
 
-  #openMatch(event) {
+  #keep(status) {
+    [this.#status, this.#limit] = [status, PAGE];
+    this.connect();
+    this.#find();
+  }
+
+  #find() {
+    clearTimeout(this.#typing);
+    this.#search?.drop();
+    this.#search = field.value.trim() ? new Search(field.value, this.#status, this.#changed) : null;
+    this.#drawn = [];
+    box.scrollTop = 0;
+    this.#changed();
+  }
+
+  async #openBest(event) {
     event.preventDefault();
-    const matches = this.#matches().map(({ id }) => id);
-    const id = matches.includes(filter.value) ? filter.value : (matches[0] ?? filter.value);
-    if (id) location.hash = linkTo(id);
+    this.#find();
+    const link = await this.#search?.best();
+    if (link) location.hash = link;
   }
 }

@@ -1,13 +1,24 @@
-// Tokens, tasks, variables and metadata, as of the view on show.
+// Tokens, cost, children, files, tasks, variables and metadata, as of the view on show.
 
-import { contentOf } from "./blocks.js";
+import { contentOf, file } from "./blocks.js";
 import { byId, code, fill, h, redraw } from "./dom.js";
-import { json, number, words } from "./format.js";
+import { count, dollars, json, number, words } from "./format.js";
+import { linkTo } from "./route.js";
 
 /** More rows than this would make each change slow to draw. */
 const MOST = 500;
 
-export function drawState(view) {
+export function drawState({ view, totals }) {
+  redraw(byId("cost"), [totals.cost], (box) => fill(box, totals.cost && cost(totals.cost)));
+  redraw(byId("children"), [view.children], (box) => {
+    const ids = Object.values(view.children);
+    box.parentNode.hidden = !ids.length;
+    drawRows(box, ids, (id) => h("p", {}, h("a", { href: linkTo(id) }, id)));
+  });
+  redraw(byId("files"), [JSON.stringify(totals.files), view.session_id], (box) => {
+    box.parentNode.hidden = !totals.file_count;
+    drawRows(box, totals.files ?? [], file, totals.file_count);
+  });
   redraw(byId("tokens"), [view.tokens_by_role, view.usage, view.context_size], (box) =>
     fill(box, tokens(view)),
   );
@@ -23,11 +34,22 @@ export function drawState(view) {
   });
 }
 
-function drawRows(box, items, draw) {
-  const hint =
-    items.length > MOST ? `${number(items.length - MOST)} older ones are not shown.` : "";
+function drawRows(box, items, draw, total = items.length) {
   const rows = items.slice(-MOST).map(draw);
+  const hint =
+    total > rows.length ? `${number(total - rows.length)} older ones are not shown.` : "";
   fill(box, (hint || !rows.length) && h("p", { class: "hint" }, hint || "None"), rows);
+}
+
+function cost({ calls, unpriced, dollars: priced }) {
+  const total = (amount, note) => [
+    h("p", { class: "total" }, h("b", {}, amount)),
+    h("p", { class: "hint" }, note),
+  ];
+  if (!calls) return total("unknown", "No usage was reported.");
+  if (!unpriced) return total(dollars(priced), `${count(calls, "model call")}, at list prices.`);
+  const rest = unpriced < calls ? ` The rest cost ${dollars(priced)}.` : "";
+  return total("unknown", `No price for ${number(unpriced)} of ${count(calls, "call")}.${rest}`);
 }
 
 function tokens({ token_count, tokens_by_role, usage, context_size }) {

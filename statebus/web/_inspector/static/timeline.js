@@ -12,14 +12,14 @@ let inspection = null;
 
 export function drawTimeline(current) {
   inspection = current;
-  const { head, position, seq } = inspection;
+  const { head, position, isLive } = inspection;
   slider.max = field.max = head;
   slider.value = position;
   slider.setAttribute("aria-valuetext", `seq ${position} of ${head}`);
   if (document.activeElement !== field) field.value = position;
   setText(byId("head"), `of ${number(head)}`);
-  byId("live").setAttribute("aria-pressed", seq === null);
-  byId("fork").disabled = !position || inspection.unreadable;
+  byId("live").setAttribute("aria-pressed", isLive);
+  byId("fork").disabled = !position || inspection.unreadable || inspection.branch !== null;
   redraw(chart, [inspection.chart, head, position], () =>
     drawChart(inspection.chart.points, head, position),
   );

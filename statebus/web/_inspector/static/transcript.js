@@ -1,5 +1,6 @@
 // The transcript. Only a window of its rows is in the page, and scrolling moves that window.
 
+import { drawCutOff } from "./branches.js";
 import { byId, reconcile, redraw, setText } from "./dom.js";
 import { count } from "./format.js";
 import { createMessage, updateMessage } from "./message.js";
@@ -20,14 +21,17 @@ let [start, end] = [0, 0];
 let held = null;
 let lastTop = 0;
 let loading = false;
+let revealing = null;
 
 export function drawTranscript(current) {
   if (current !== inspection) held = null;
   inspection = current;
   const view = inspection?.view;
-  const seq = view && view === inspection.past ? view.seq : null;
+  const seq = view && view === inspection.past ? inspection.seq : null;
   redraw(list, [inspection, seq], () => (held = null));
-  redraw(scroller, [view, inspection?.seq === null], draw);
+  redraw(scroller, [view, inspection?.isLive, inspection?.approvable], draw);
+  const sought = inspection?.takeSought() ?? null;
+  if (sought !== null) reveal(sought, true);
 }
 
 function draw() {
@@ -58,13 +62,22 @@ function placeRows() {
   const context = view && {
     results: paired.results,
     openCalls: new Map(view.open_calls.map(({ call, status }) => [call.key, status])),
+    progress: new Map(Object.entries(view.tool_progress)),
     pinned: view.pinned,
-    session: inspection.seq === null ? inspection.session : null,
+    children: new Map(Object.entries(view.children)),
+    inspection,
   };
   reconcile(list, rows.slice(start, end), {
     key: (row) => row.message.id,
     create: createMessage,
     update: (element, row) => updateMessage(element, row, context),
+  });
+  drawCutOff(end === rows.length ? view?.cut_off : null, inspection);
+  reconcile(byId("inbox"), view && end === rows.length ? view.inbox : [], {
+    key: (message) => message.id,
+    create: createMessage,
+    update: (element, message) =>
+      updateMessage(element, { message, blocks: message.content, isQueued: true }, context),
   });
   label(earlier, rows[start]?.index ?? 0, "earlier message");
   label(later, end < rows.length ? view.message_count - rows[end].index : 0, "later message");
@@ -80,7 +93,7 @@ async function showEarlier() {
   held = rows[start].index;
   if (start < STEP && inspection.view.first_index) {
     loading = true;
-    await inspection?.loadEarlier().catch(report);
+    await inspection.loadBackTo(inspection.view.first_index - 100).catch(report);
     loading = false;
     draw();
   }
@@ -96,7 +109,31 @@ function moveTo(row) {
   draw();
 }
 
+/** Bring the message at an index into view, or for a result, the card of its call. */
+async function reveal(index, isMarked) {
+  const asked = (revealing = { inspection });
+  await inspection.loadBackTo(index - STEP).catch(report);
+  if (asked !== revealing || asked.inspection !== inspection) return;
+  placeRows();
+  const [key] = rowsOf(inspection.view).answers.get(index) ?? [];
+  const holds = (row) => (key ? row.blocks.some((block) => block.key === key) : row.index >= index);
+  const place = rows.findIndex(holds);
+  if (place < 0) return;
+  moveTo(Math.max(Math.min(place - STEP, rows.length - WINDOW), 0));
+  const row = list.children[place - start];
+  const card = [...row.querySelectorAll(".tool")].find(({ dataset }) => dataset.key === key);
+  if (card) card.firstChild.open = true;
+  for (const other of list.children) other.classList.toggle("sought", isMarked && other === row);
+  scroller.scrollTop = index ? row.offsetTop - scroller.clientHeight / 4 : 0;
+  lastTop = scroller.scrollTop;
+  if (end === rows.length && scroller.scrollHeight - lastTop - scroller.clientHeight < 1)
+    showLatest();
+}
+
+export const showFirst = () => inspection && reveal(0, false);
+
 export function showLatest() {
+  revealing = null;
   held = null;
   draw();
 }
@@ -118,4 +155,7 @@ scroller.addEventListener("scroll", scrolled, { passive: true });
 earlier.addEventListener("click", showEarlier);
 later.addEventListener("click", showLater);
 byId("latest").addEventListener("click", showLatest);
-new ResizeObserver(() => held === null && draw()).observe(scroller);
+const keepEnd = () => held === null && draw();
+new ResizeObserver(keepEnd).observe(scroller);
+// A picture has no height until it has loaded.
+scroller.addEventListener("load", keepEnd, { capture: true });

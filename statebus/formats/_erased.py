@@ -1,0 +1,120 @@
+"""What erasing a message changes in a request.
+
+A window has done most of this, and says which replies must lose their signatures. A bare transcript
+does not tell when a message was erased, so there every reply after one loses them.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from statebus import Block, Message, OpaqueBlock, TextBlock, ThinkingBlock
+from statebus._media import OWN
+from statebus.formats._wire import CHAT, GEMINI, RESPONSES, Json, note_of
+
+_MARK = "[This message was erased.]"
+_GO_ON = "[Part of this conversation was erased. Continue.]"
+#: The fields in which signed or encrypted reasoning rides on something else.
+_SIGNATURES = {
+    GEMINI: ("thoughtSignature",),
+    CHAT: ("reasoning_details", "thinking_blocks", "extra_content", "provider_specific_fields"),
+}
+#: The field of each of Gemini's own calls and results, and the field of its call.
+_GEMINI_HALVES = {
+    "executableCode": "executableCode",
+    "codeExecutionResult": "executableCode",
+    "toolCall": "toolCall",
+    "toolResponse": "toolCall",
+}
+
+
+def after_erasure(messages: list[Message]) -> list[Message]:
+    """Return one message for each given, with marks for what is erased and nothing bound to it."""
+    if not any(OWN in message.extra for message in messages):
+        return messages
+    erased = [place for place, message in enumerate(messages) if message.erased]
+    lone = _lone_halves(messages, erased) if erased else set()
+    result = []
+    for place, message in enumerate(messages):
+        kept = [block for n, block in enumerate(message.content) if (place, n) not in lone]
+        if len(kept) < len(message.content):
+            message = message.replace(content=kept)
+        is_later = erased and place > erased[0] and message.role == "assistant"
+        if message.erased:
+            message = _marked(message)
+        elif is_later or note_of(message, OWN).get("unsigned"):
+            message = _unsigned(message)
+        result.append(message)
+    return result
+
+
+def loop_ending(messages: Sequence[Message]) -> list[Message]:
+    """Return a user message to end a last tool loop that `after_erasure` leaves no thinking."""
+    if not (messages and messages[-1].tool_results and any(m.erased for m in messages)):
+        return []
+    start = next(place for place, message in enumerate(messages) if message.erased)
+    for message in reversed(messages[start:]):
+        if message.role == "user" and not message.tool_results:
+            break
+        if message.role == "assistant" and (message.erased or _unsigned(message) != message):
+            return [Message.user(_GO_ON)]
+    return []
+
+
+def _marked(message: Message) -> Message:
+    results = [result.replace(content=_MARK) for result in message.tool_results]
+    return message.replace(content=results or [_MARK, *message.content], extra=None)
+
+
+def _unsigned(message: Message) -> Message:
+    blocks = []
+    for block in message.content:
+        is_signed = isinstance(block, ThinkingBlock) and block.signature
+        if not is_signed and block.type != "redacted_thinking":
+            extra = _without_signatures(block.extra)
+            blocks.append(block if extra == block.extra else block.replace(extra=extra))
+    blocks = [block for block in blocks if not isinstance(block, TextBlock) or block.text]
+    return message.replace(content=blocks, extra=_without_signatures(message.extra))
+
+
+def _without_signatures(extra: Mapping[str, Any]) -> Json:
+    kept = dict(extra)
+    for format, names in _SIGNATURES.items():
+        note = extra.get(format)
+        if isinstance(note, dict) and isinstance(fields := note.get("fields"), dict):
+            kept[format] = {**note, "fields": {k: v for k, v in fields.items() if k not in names}}
+    return kept
+
+
+def _lone_halves(messages: Sequence[Message], erased: Sequence[int]) -> set[tuple[int, int]]:
+    """Find the calls and results of providers' own tools whose other half may have been erased."""
+    calls: dict[str, list[tuple[int, int]]] = {}
+    lone = set()
+    for place, message in enumerate(messages):
+        for number, block in enumerate(message.content):
+            if not isinstance(block, OpaqueBlock) or not (half := _half(block)):
+                continue
+            id, is_result = half
+            if not is_result:
+                calls.setdefault(id, []).append((place, number))
+            elif calls.get(id):
+                calls[id].pop()
+            elif place > erased[0]:
+                lone.add((place, number))
+    return lone | {call for found in calls.values() for call in found if call[0] < erased[-1]}
+
+
+def _half(block: Block) -> tuple[str, bool] | None:
+    """Return the id that a call shares with its result, and whether this is the result."""
+    kind = block.type
+    if item := note_of(block, RESPONSES).get("fields"):
+        id = item.get("call_id") or item.get("approval_request_id")
+        if kind in ("mcp_approval_request", "local_shell_call_output"):
+            id = id or item.get("id")
+        is_half = id and kind != "mcp_call" and not note_of(block, RESPONSES).get("unfit")
+        return (str(id), kind.endswith(("_output", "_response"))) if is_half else None
+    for field, value in note_of(block, GEMINI).get("fields", {}).items():
+        if (call := _GEMINI_HALVES.get(field)) and isinstance(value, dict):
+            return f"{call} {value.get('id')}", field != call
+    if kind.endswith("_tool_use"):
+        return str(block.extra.get("id")), False
+    return (str(block.extra.get("tool_use_id")), True) if kind.endswith("_tool_result") else None

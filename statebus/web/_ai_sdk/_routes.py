@@ -1,0 +1,92 @@
+"""The three routes: a chat's requests, its history, and the stream of its last reply."""
+
+import re
+from functools import partial
+from urllib.parse import quote
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from statebus import ImmutableState, Session
+from statebus.web._ai_sdk._intent import Reader
+from statebus.web._ai_sdk._messages import REPLY, START, Renderer, answer_to, questions
+from statebus.web._ai_sdk._stream import Reply, stream
+from statebus.web._attachments import Addresses
+from statebus.web._cuts import is_queued
+from statebus.web._http import PRIVATE, json_response, required
+from statebus.web._settings import Settings
+from statebus.web._submission import submit
+
+
+def ai_sdk_routes(app: Settings) -> list[Route]:
+    reads = [
+        Route("/ai-sdk/{id:path}/messages", partial(_messages, app)),
+        Route("/ai-sdk/{id:path}/stream", partial(_resume, app)),
+    ]
+    for route in reads:
+        route.path_regex = re.compile(route.path_regex.pattern, re.DOTALL)  # Ids can span lines.
+    return [Route("/ai-sdk", partial(_post, app), methods=["POST"]), *reads]
+
+
+async def _post(app: Settings, request: Request) -> Response:
+    request, body = await app.gate.read_post(request, history="messages")
+    session, renderer, state = await _open(app, request, required(body, "id", str))
+    intent = await Reader(renderer, session, state, body).intent()
+    outcome = await submit(app, request, session, intent.submission)
+    question = outcome.message_id if intent.question is None else intent.question
+    assert question is not None
+    parts = intent.reply.parts if intent.reply else ()
+    reply = Reply(renderer, outcome.state, question, parts, rejoins=intent.reply is not None)
+    return stream(app, request, session, reply)
+
+
+async def _messages(app: Settings, request: Request) -> Response:
+    _, renderer, state = await _open(app, request, _session_id(request))
+    if (before := request.query_params.get("before")) is None:
+        return json_response(renderer.page(state)[0])
+    question = before.removesuffix(REPLY)
+    if question == START:
+        return json_response([])
+    place = len(state.messages) if is_queued(state, question) else state.index_of(question)
+    # Pages hold whole exchanges, so go back to the question of the one that the message is in.
+    if place < len(state.messages):
+        question = next(questions(state, app.show, place + 1))
+        if question == START:
+            return json_response([])
+        place = state.index_of(question)
+    return json_response(renderer.page(state, place)[0])
+
+
+async def _resume(app: Settings, request: Request) -> Response:
+    """Replay a reply that has ended too, since the client may have lost the end of it."""
+    session, renderer, state = await _open(app, request, _session_id(request))
+    if request.method == "HEAD":
+        raise HTTPException(405, "use GET here", {"allow": "GET"})
+    question = next(questions(state, app.show))
+    places = answer_to(state, question, app.show)
+    is_busy = state.turn_id is not None or state.run_id is not None
+    if is_queued(state, state.run_id):
+        question = state.run_id or question
+    elif state.inbox and not is_busy:
+        question = state.inbox[0].id
+    elif not (is_busy or state.status == "error" or renderer.stored_parts(state, places)):
+        return Response(status_code=204, headers=PRIVATE)
+    return stream(app, request, session, Reply(renderer, state, question, rejoins=True))
+
+
+def _session_id(request: Request) -> str:
+    id: str = request.path_params["id"]
+    # For ids that a path cannot carry, such as "..".
+    return request.query_params.get("id", id) if id == "-" else id
+
+
+async def _open(
+    app: Settings, request: Request, session_id: str
+) -> tuple[Session, Renderer, ImmutableState]:
+    session = app.bus.session(session_id)
+    await app.gate.require(request, session.id, "read")
+    root = request.base_url.replace(path=quote(request.scope.get("root_path", "")))
+    addresses = Addresses(str(root).rstrip("/"), session.id)
+    return session, Renderer(app, addresses), await session.snapshot()

@@ -1,0 +1,3 @@
+from tests.engine.conftest import elsewhere, failures, session
+
+__all__ = ["elsewhere", "failures", "session"]

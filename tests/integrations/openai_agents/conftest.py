@@ -1,0 +1,8 @@
+import pytest
+
+agents = pytest.importorskip("agents", reason="needs the extra openai-agents")
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

@@ -1,0 +1,144 @@
+"""All the replies of a bus store their pieces on one clock."""
+
+import time
+
+import anyio
+import pytest
+
+from statebus import StateBus
+from statebus._engine.delivery.feeds import Follower
+from statebus._engine.turn import buffer
+from statebus.errors import InvalidValueError, SessionDeleted
+from statebus.events import ReplyDelta
+from statebus.formats import openai_chat
+from tests.engine.support import eventually, reopened
+
+pytestmark = pytest.mark.anyio
+
+
+async def streaming(bus, count, write):
+    """Open that many replies, each past its first piece, and call ``write`` with them."""
+    replies, done = [], anyio.Event()
+
+    async def hold(name):
+        async with bus.session(name).turn() as turn, turn.reply() as reply:
+            await reply.text("0")
+            replies.append(reply)
+            await done.wait()
+
+    async with anyio.create_task_group() as tasks:
+        for n in range(count):
+            tasks.start_soon(hold, f"s{n}")
+        await eventually(lambda: len(replies) == count)
+        await write(replies)
+        done.set()
+
+
+async def test_the_pieces_of_many_replies_share_commits(durable):
+    async def write(replies):
+        before = bus.stats()
+        for reply in replies:
+            await reply.text("1")
+            await reply.text("2")
+        await eventually(lambda: bus.stats().appends >= before.appends + 40)
+        assert bus.stats().commits - before.commits < 20
+        assert (await reopened(durable, "s7")).draft.text == "012"
+
+    async with StateBus(durable, flush_interval=1) as bus:
+        await streaming(bus, 40, write)
+
+
+@pytest.mark.embedded
+async def test_a_long_round_lets_other_tasks_run_and_loses_nothing(target):
+    heard, counts = [], set()
+
+    def slowly(event):
+        time.sleep(0.002)
+        heard.append(event.text)
+
+    async def write(replies):
+        bus.subscribe(slowly, ReplyDelta)
+        for reply in replies:
+            await reply.text("1")
+        await eventually(lambda: counts.add(len(heard)) or len(heard) == 40)
+
+    async with StateBus(target) as bus:
+        await streaming(bus, 40, write)
+    assert heard == ["1"] * 40
+    assert isinstance(target, str) or len(counts) > 5  # Memory publishes within the round.
+
+
+async def test_pieces_are_stored_once_while_others_write_to_the_session(durable):
+    async with StateBus(durable, flush_interval=0.001) as bus, StateBus(durable) as other:
+        session = bus.session("s")
+        async with session.turn() as turn, turn.reply() as reply:
+            for n in range(30):
+                await reply.text(f"{n} ")
+                await (other if n % 2 else bus).session("s").set_variable("n", n)
+        pieces = [event.text for event in await session.history() if type(event) is ReplyDelta]
+    assert "".join(pieces) == reply.message.text == "".join(f"{n} " for n in range(30))
+
+
+async def test_the_piece_that_would_pass_a_limit_is_the_one_that_is_refused(monkeypatch):
+    monkeypatch.setattr(buffer, "MAX_REPLY", 100)
+    async with StateBus(flush_interval=3600) as bus, bus.session("s").turn() as turn:
+        async with turn.reply() as reply:
+            for _ in range(16):
+                await reply.text("\0")  # Six bytes in a record.
+            with pytest.raises(InvalidValueError, match="would pass the limit"):
+                await reply.text("\0")
+        assert reply.message.text == "\0" * 16
+
+
+@pytest.mark.embedded
+async def test_a_model_that_never_pauses_can_be_followed_and_stopped(target):
+    async def stop_after_some_pieces():
+        async with session.watch(lambda state: state.draft and state.draft.text) as texts:
+            while len(await anext(texts) or "") < 5:
+                pass
+        await session.cancel()
+
+    async with StateBus(target, flush_interval=0.001) as bus, anyio.create_task_group() as tasks:
+        session = bus.session("s")
+        tasks.start_soon(stop_after_some_pieces)
+        async with session.turn() as turn, turn.reply() as reply:
+            for _ in range(300):
+                time.sleep(0.01)
+                await reply.text("x")
+        tasks.cancel_scope.cancel()
+    assert reply.message.interrupted
+
+
+@pytest.mark.embedded
+async def test_a_follower_hears_of_a_deletion_that_comes_during_its_read(target, monkeypatch):
+    read = Follower._read
+
+    async def read_and_delete(follower):
+        found = await read(follower)
+        await session.delete()
+        return found
+
+    async with StateBus(target) as bus:
+        session = bus.session("s")
+        await session.set_variable("n", 1)
+        [event] = await session.history()
+        monkeypatch.setattr(Follower, "_read", read_and_delete)
+        with anyio.fail_after(10), pytest.raises(SessionDeleted):
+            async with session.follow(after=event.cursor) as events:
+                await anext(events)
+
+
+async def test_a_stream_that_blocks_and_says_nothing_can_be_cancelled():
+    sent = []
+
+    async def stream():
+        for n in range(60):
+            time.sleep(0.05)
+            scope.cancel()
+            sent.append(n)
+            yield {"choices": [{"delta": {}}]}
+
+    async with StateBus() as bus, bus.session("s").turn() as turn:
+        with anyio.CancelScope() as scope:
+            await openai_chat.record(turn, stream())
+    assert scope.cancelled_caught and len(sent) < 10

@@ -1,0 +1,94 @@
+"""The sizes, counts and deadlines that the manual states for both server stores."""
+
+import asyncio
+
+import anyio
+import pytest
+
+from statebus.errors import StoreError, StoreUnavailableError
+from statebus.stores import store_for
+from statebus.stores._base import PAGE_BYTES
+from statebus.testing.contract._support import records
+from tests.servers import Proxy
+from tests.stores.support import adding, until
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(params=["postgres", "redis"])
+def server(request):
+    return request.getfixturevalue(f"{request.param}_server")
+
+
+async def test_a_record_of_128_mib_comes_back(server):
+    record = bytes(range(256)) * 2**19
+    async with store_for(server.url() + "&timeout=100") as store:
+        assert await store.append([adding("s", 0, record, b"next")]) == [True]
+        assert await records(store, "s") == [record, b"next"]
+        await store.delete("s")
+
+
+async def test_a_commit_that_the_server_cannot_take_is_refused_before_it_is_sent(server):
+    async with store_for(server.url()) as store:
+        with pytest.raises(StoreError, match=r"more than .* takes at once") as caught:
+            await store.append([adding("s", 0, *[bytes(2**20)] * 1000)])
+        assert type(caught.value) is StoreError
+        assert await store.read("s", 0, 1) is None
+
+
+async def test_a_first_append_of_100_000_records_fits_the_timeout(server):
+    sent = [b"%0110d" % n for n in range(100_000)]
+    async with store_for(server.url() + "&timeout=30") as store:
+        assert await store.append([adding("s", 0, *sent), adding("t", 0, b"t")]) == [True, True]
+        assert await records(store, "s") == sent
+        assert await records(store, "t") == [b"t"]
+        await store.delete("s")
+
+
+async def test_reads_that_share_a_request_share_its_size_limit(server, monkeypatch):
+    ids, sizes = [f"s{n}" for n in range(12)], []
+    async with store_for(server.url()) as store:
+        await store.append([adding(id, 0, id.encode().ljust(PAGE_BYTES // 2)) for id in ids])
+        fetch = store._reads._fetch
+
+        async def counting(link, ranges):
+            sizes.append(len(found := await fetch(link, ranges)))
+            return found
+
+        monkeypatch.setattr(store._reads, "_fetch", counting)
+        pages = await asyncio.gather(*(store.read(id, 0, 9) for id in ids))
+    assert [page.records[0][1].strip().decode() for page in pages] == ids
+    assert sizes == [2] * 6
+
+
+@pytest.mark.parametrize("size", [1, 3])
+async def test_a_store_has_at_most_three_connections_more_than_its_pool_size(server, size):
+    with Proxy(server) as proxy:
+        async with store_for(f"{proxy.route(server.url())}&pool_size={size}") as store:
+            heard = []
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(store.listen, heard.append)
+                ids = [f"s{n}" for n in range(20)]
+                await until(lambda: heard)
+                await asyncio.gather(
+                    *(store.append([adding(id)]) for id in ids),
+                    *(store.lease(id, "owner", 60) for id in ids),
+                    *(store.read(id, 0, 1) for id in ids),
+                )
+                assert proxy.connections == size + 3
+                tasks.cancel_scope.cancel()
+
+
+async def test_the_timeouts_of_queued_lease_calls_do_not_add_up(server):
+    with Proxy(server) as proxy:
+        async with store_for(proxy.route(server.url()) + "&timeout=1") as store:
+            proxy.black_hole()
+            with anyio.fail_after(30):
+                calls = (store.lease("s", "owner", 60) for _ in range(100))
+                errors = await asyncio.gather(*calls, return_exceptions=True)
+    assert set(map(type, errors)) == {StoreUnavailableError}
