@@ -31,6 +31,10 @@ def run(tiny: bool) -> list[Row]:
         delays = [asyncio.run(_delay(count // scale, seconds)) for _ in range(rounds)]
         found.append(row(WORK, f"{count:,} live replies", "ms", delays))
         too_many += [count] * (statistics.median(delays) > _BOUND)
+    delays = [
+        asyncio.run(_delay_with_rare_collections(600 // scale, seconds)) for _ in range(rounds)
+    ]
+    found.append(row(WORK, "600 live replies, gc.set_threshold(50_000)", "ms", delays))
     most = min(too_many, default=count)
     # This lasts longer than a lease, which therefore has to be renewed.
     return found + asyncio.run(_overload(10 + 2 * most // scale if tiny else 2 * most, 5 * seconds))
@@ -43,6 +47,15 @@ async def _delay(count: int, seconds: float) -> float:
             _, seen = await carry(model := Model(count, seconds), reply)
     _live.check(model, seen)
     return p99(model.delays(seen))
+
+
+async def _delay_with_rare_collections(count: int, seconds: float) -> float:
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000)
+    try:
+        return await _delay(count, seconds)
+    finally:
+        gc.set_threshold(*usual)
 
 
 async def _overload(count: int, seconds: float) -> list[Row]:

@@ -141,4 +141,6 @@ async def _park(target: str, process: Process, count: int) -> float:
         async with asyncio.timeout(30):
             while await count_waiting() != 1 + count:
                 await asyncio.sleep(0.1)
+        while await bus.store.pack(0, 500):  # Or else the worker would, during the sample.
+            pass
     return before

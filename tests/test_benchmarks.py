@@ -25,7 +25,7 @@ FIGURES = {
     "scaling": 8,
     "dispatch": 8,
     "delivery": 8,
-    "live": 11,
+    "live": 12,
     "tokens": 3,
     "turns": 10,
     "workers": 6,

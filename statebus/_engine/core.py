@@ -85,6 +85,7 @@ class Core:
         self.heads = HeadWatcher(self.reader, listener, self.tasks)
         self.reader.on_lost_writes = self.heads.lost_writes
         self.open_turns: set[OpenTurn] = set()
+        self.flusher = Flusher(self.tasks, options.flush_interval, self.open_turns)
         self.takes_turns = True
         self.workers: list[RunWorker] = []
         self.publisher = Publisher(sender, self.reader, self.heads, self.tasks, on_error)
@@ -93,7 +94,6 @@ class Core:
         self.pipeline = Pipeline(
             self.reader, self.cache, self.publisher, self.tasks, self.lifetime, policy
         )
-        self.flusher = Flusher(self.tasks, options.flush_interval)
         self.moves = MoveWatcher(store, listener, self.publisher.subscribers, self.tasks)
         self.durables = Registry(
             self.reader, self.publisher, self.moves, self.pipeline, self.tasks, options

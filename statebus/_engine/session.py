@@ -251,10 +251,19 @@ class Turn(Handle):
         return self._run.cancelled
 
     def reply(
-        self, *, id: str | None = None, provider: str | None = None, model: str | None = None
+        self,
+        *,
+        id: str | None = None,
+        provider: str | None = None,
+        model: str | None = None,
+        buffered: bool = False,
     ) -> Reply:
-        """Stream one model response into ``state.draft``, and store it when the block ends."""
-        return Reply(self._writer, id, provider, model)
+        """Stream one model response into ``state.draft``, and store it when the block ends.
+
+        If it is ``buffered``, calls, blocks and usage may return before they are stored, as text
+        does, and so share its commits.
+        """
+        return Reply(self._writer, id, provider, model, buffered)
 
     def steps(
         self,

@@ -3,7 +3,7 @@
 import functools
 import operator
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -33,9 +33,17 @@ def _sealed(body: bytes, seq: int) -> bytes:
 
 
 def unseal(record: bytes, seq: int) -> Any:
+    return _parsed(_body(record, seq))
+
+
+def _body(record: bytes, seq: int) -> bytes:
     body = record[8:]
     if record[:8] != b"%08x" % zlib.crc32(body, seq & 0xFFFFFFFF):
         raise ValueError("its checksum does not match")
+    return body
+
+
+def _parsed(body: bytes) -> Any:
     if body[0] != _RAW:
         return load_tagged(body)
     end = body.index(b"\n")
@@ -83,18 +91,31 @@ def _lister(name: str) -> Callable[[Event], list[Any]]:
 
 def decode(records: Iterable[tuple[int, bytes]], session_id: str, log_id: str) -> list[Event]:
     """Read ``(seq, record)`` pairs."""
+    return decode_bodies(bodies(records, session_id), session_id, log_id)
+
+
+def bodies(records: Iterable[tuple[int, bytes]], session_id: str) -> Iterator[tuple[int, bytes]]:
+    """Test each record's checksum, and give what follows it."""
+    for seq, record in records:
+        try:
+            yield seq, _body(record, seq)
+        except BAD_SHAPE as error:
+            raise damaged(session_id, seq, f"is damaged ({error!s:.200})") from None
+
+
+def decode_bodies(bodies: Iterable[tuple[int, bytes]], session_id: str, log_id: str) -> list[Event]:
     events: list[Event] = []
     seq = 0
     try:
-        for seq, record in records:
-            name, time, *fields = unseal(record, seq)
+        for seq, body in bodies:
+            name, time, *fields = _parsed(body)
             at = _parse_time(time)
             if "." in name:
                 header = {"session_id": session_id, "seq": seq, "at": at, "log_id": log_id}
                 events.append(plugin_event(name, untag(fields[0]), header))
                 continue
             try:
-                if record[8] == _RAW:
+                if body[0] == _RAW:
                     fields.insert(1, fields.pop())  # The value is stored last.
                 events.append(event_loader(name)(session_id, seq, at, log_id, *fields))
             except TypeError:
@@ -111,20 +132,8 @@ def decode(records: Iterable[tuple[int, bytes]], session_id: str, log_id: str) -
 
 
 def opening_of(kind: type[Event]) -> bytes:
-    """Return the bytes that follow the checksum in each record of this type."""
+    """Return the first bytes of the body of each record of this type."""
     return dump_tagged([kind.type])[:-1] + b","
-
-
-def without(
-    records: Iterable[tuple[int, bytes]], openings: tuple[bytes, ...]
-) -> list[tuple[int, bytes]]:
-    """Leave out the sound records that have one of these openings, without parsing any."""
-    return [
-        (seq, record)
-        for seq, record in records
-        if not (body := record[8:]).startswith(openings)
-        or record[:8] != b"%08x" % zlib.crc32(body, seq & 0xFFFFFFFF)
-    ]
 
 
 def damaged(session_id: str, seq: int, problem: str) -> CorruptLogError:

@@ -243,9 +243,15 @@ class Turn(_Handle):
     wait_tool = _blocking(statebus.Turn.wait_tool)
 
     def reply(
-        self, *, id: str | None = None, provider: str | None = None, model: str | None = None
+        self,
+        *,
+        id: str | None = None,
+        provider: str | None = None,
+        model: str | None = None,
+        buffered: bool = False,
     ) -> "Reply":
-        return Reply(self._zone, self._inner.reply(id=id, provider=provider, model=model))
+        inner = self._inner.reply(id=id, provider=provider, model=model, buffered=buffered)
+        return Reply(self._zone, inner)
 
     def steps(
         self,

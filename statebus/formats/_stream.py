@@ -1,6 +1,7 @@
 """Feeding any stream, sync or async, into a reply."""
 
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Hashable, Iterable, Mapping
 from contextlib import suppress
@@ -22,8 +23,8 @@ logger = logging.getLogger("statebus")
 _END = object()
 #: Seconds that a stream gets to end, and to close, once the reply is stored.
 _GRACE = 1.0
-#: When many streams have a backlog, each turn of the loop takes this many events from every one.
-_BETWEEN_YIELDS = 8
+#: Seconds after which a stream that never waits, and adds nothing, lets a cancellation in.
+_BETWEEN_YIELDS = 0.4
 
 
 class Recorder(ABC):
@@ -78,7 +79,7 @@ async def record_with(
         )
     source = _source(stream)
     try:
-        async with turn.reply(provider=kind.provider, id=id) as reply:
+        async with turn.reply(provider=kind.provider, id=id, buffered=True) as reply:
             await _feed(kind(reply, **options), source)
         if hasattr(stream, "response"):
             # An SDK reuses its connection only if the body was read to the end.
@@ -104,10 +105,11 @@ async def _feed(recorder: Recorder, source: "_Async | _Sync") -> None:
 
 
 async def _feed_events(recorder: Recorder, source: "_Async | _Sync") -> int:
-    count = 0
+    count, yield_at = 0, 0.0
     while recorder.wants_more():
-        if count % _BETWEEN_YIELDS == 0:
-            await checkpoint()  # A stream that never waits must still let a cancellation in.
+        if time.monotonic() > yield_at:
+            await checkpoint()
+            yield_at = time.monotonic() + _BETWEEN_YIELDS
         try:
             event = await source.next()
         except Exception as error:

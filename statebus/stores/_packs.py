@@ -10,10 +10,11 @@ import itertools
 import struct
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from statebus.errors import NewerFormatError, SetupError, StoreError
 from statebus.stores._base import Page
+from statebus.stores._unsealed import Unsealed, joined, sealed
 
 #: A record, after the ``writer`` and the ``commit_id`` of the append that stored it.
 Entry = tuple[int, int, bytes]
@@ -66,15 +67,17 @@ def make(first: int, entries: Iterable[Entry]) -> list[Pack]:
     return packs
 
 
-class Unpacked(NamedTuple):
+class _Unpacked(NamedTuple):
     """Some of a pack's records in order, as ``(seq, record)``, with their writers and commits."""
 
-    records: list[tuple[int, bytes]]
+    records: Sequence[tuple[int, bytes]]
+    #: The size of the records up to and including each.
+    sizes: Sequence[int]
     writers: Sequence[int]
     commits: Sequence[int | None]
 
 
-def _unpack(pack: Pack, low: int, high: int) -> Unpacked:
+def _unpack(pack: Pack, low: int, high: int) -> _Unpacked:
     method, count, _ = _header(pack)
     start, stop = max(low - pack.first, 0), max(min(high - pack.first + 1, count), 0)
     body = _Body(pack, method)
@@ -83,21 +86,22 @@ def _unpack(pack: Pack, low: int, high: int) -> Unpacked:
     commits = list(itertools.accumulate(numbers[count : count + stop]))
     lengths = numbers[2 * count : 2 * count + stop]
     offsets = [0, *itertools.accumulate([length >> 1 for length in lengths])]
-    joined = body.take(offsets[-1]) if start < stop else b""
-    places = zip(itertools.count(pack.first), lengths, offsets, offsets[1:])
-    records = [
-        (seq, b"%08x%b" % (zlib.crc32(part := joined[begin:end], seq & 0xFFFFFFFF), part))
-        if length & 1
-        else (seq, joined[begin:end])
-        for seq, length, begin, end in itertools.islice(places, start, None)
-    ]
-    return Unpacked(records, writers[start:], commits[start:])
+    whole = body.take(offsets[-1]) if start < stop else b""
+    parts = [whole[begin:end] for begin, end in itertools.pairwise(offsets[start:])]
+    first, is_bare = pack.first + start, [length & 1 for length in lengths[start:]]
+    records: Sequence[tuple[int, bytes]] = Unsealed.of(first, parts)
+    if not all(is_bare):
+        places = zip(itertools.count(first), parts, is_bare)
+        records = [(seq, sealed(part, seq) if bare else part) for seq, part, bare in places]
+    sizes = list(itertools.accumulate([(n >> 1) + 8 * (n & 1) for n in lengths[start:]]))
+    return _Unpacked(records, sizes, writers[start:], commits[start:])
 
 
 def entries(pack: Pack) -> list[Entry]:
     """Return all of a pack's entries, or raise `DamagedPackError`."""
     found: Any = _unpack(pack, pack.first, pack.last)
-    return [(writer, commit, pair[1]) for pair, writer, commit in zip(*found, strict=True)]
+    places = zip(found.writers, found.commits, found.records, strict=True)
+    return [(writer, commit, record) for writer, commit, (_, record) in places]
 
 
 def commit_of(pack: Pack, seq: int) -> tuple[int, int] | None:
@@ -111,27 +115,21 @@ def commit_of(pack: Pack, seq: int) -> tuple[int, int] | None:
     return sum(numbers[:stop]), sum(numbers[count : count + stop])
 
 
-def _read(pack: Pack, low: int, high: int) -> Unpacked:
-    """Return the records from seq ``low`` to ``high``, for a page.
+def extended(page: Page, pack: Pack, low: int, high: int, room: int) -> tuple[Page, int]:
+    """Add the records from seq ``low`` to ``high`` to a page, until they take ``room`` bytes.
 
-    The records of a damaged pack come out empty and with no commit id, so that whoever reads the
-    page names the first one that it needs as damaged.
+    Returns the page and the room that is left. The records of a damaged pack come out empty and
+    with no commit id, so that whoever reads the page names the first one that it needs as damaged.
     """
     try:
-        return _unpack(pack, low, high)
+        records, sizes, _, commits = _unpack(pack, low, high)
     except DamagedPackError:
         seqs = range(max(low, pack.first), min(high, pack.last, pack.first + RUN_RECORDS - 1) + 1)
-        return Unpacked([(seq, b"") for seq in seqs], (), [None] * len(seqs))
-
-
-def extend(page: Page, pack: Pack, low: int, high: int, room: int) -> int:
-    """Add a pack's records to a page until they take ``room`` bytes. Returns the room left."""
-    records, _, commits = _read(pack, low, high)
-    sizes = list(itertools.accumulate([len(record) for _, record in records]))
+        records, sizes, commits = [(seq, b"") for seq in seqs], [0] * len(seqs), [None] * len(seqs)
     if taken := min(bisect.bisect_left(sizes, room) + 1, len(records)):
-        cast(list[tuple[int, bytes]], page.records).extend(records[:taken])
+        page = page._replace(records=joined(page.records, records, taken))
         page.commit_last, room = commits[taken - 1], room - sizes[taken - 1]
-    return room
+    return page, room
 
 
 def has_room(pack: Pack) -> bool:
@@ -154,7 +152,7 @@ def _encode(first: int, run: Sequence[Entry]) -> bytes:
     for seq, (_, _, record) in enumerate(run, first):
         # A record's own checksum does not compress, so it is left out if it can be worked out.
         rest = record[8:]
-        is_sealed = record[:8] == b"%08x" % zlib.crc32(rest, seq & 0xFFFFFFFF)
+        is_sealed = record == sealed(rest, seq)
         parts.append(rest if is_sealed else record)
         lengths.append(2 * len(parts[-1]) + is_sealed)
     ids = [entry[0] for entry in run], [entry[1] for entry in run]

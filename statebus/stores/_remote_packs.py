@@ -257,19 +257,18 @@ def _make(
 
 def _with_packed(loose: Page, packs: Sequence[Pack], after: int, limit: int) -> Page:
     """Return the page that a read would have given before these packs were made."""
-    page, room = loose._replace(records=(records := list[tuple[int, bytes]]())), PAGE_BYTES
+    page, room = loose._replace(records=[]), PAGE_BYTES
     for pack in packs:
         if pack.first <= after <= pack.last:
             page.commit_before = (_packs.commit_of(pack, after) or (None, None))[1]
-        if (
-            after < pack.last
-            and (room := _packs.extend(page, pack, after + 1, after + limit, room)) <= 0
-        ):
-            return page
+        if after < pack.last:
+            page, room = _packs.extended(page, pack, after + 1, after + limit, room)
+            if room <= 0:
+                return page
     if not loose.records or loose.records[0][0] != packs[-1].last + 1:
         return page
     # Only the last loose record's commit is known, so the page takes all of them or none.
     if sum(len(record) for _, record in loose.records[:-1]) < room:
-        records += loose.records
+        page = page._replace(records=[*page.records, *loose.records])
         page.commit_last = loose.commit_last
     return page

@@ -5,7 +5,7 @@ import time
 import anyio
 import pytest
 
-from statebus import StateBus
+from statebus import StateBus, Usage
 from statebus._engine.delivery.feeds import Follower
 from statebus._engine.turn import buffer
 from statebus.errors import InvalidValueError, SessionDeleted
@@ -141,4 +141,119 @@ async def test_a_stream_that_blocks_and_says_nothing_can_be_cancelled():
     async with StateBus() as bus, bus.session("s").turn() as turn:
         with anyio.CancelScope() as scope:
             await openai_chat.record(turn, stream())
-    assert scope.cancelled_caught and len(sent) < 10
+    assert scope.cancelled_caught and len(sent) < 20
+
+
+async def test_a_crowd_that_fills_the_loop_pauses_and_each_reply_gets_its_turn(tmp_path):
+    sent, last_turn = dict.fromkeys(range(100), 0), 0
+
+    async def flood(n):
+        async with bus.session(f"s{n}").turn() as turn, turn.reply() as reply:
+            await reply.text("x")
+            sent[n] += 1
+            await eventually(lambda: all(sent.values()))
+            for _ in range(40):
+                time.sleep(0.0002)
+                sent[n] += 1
+                await reply.text("x")
+        assert reply.message.text == "x" * sent[n]
+
+    async def count_turns():
+        nonlocal last_turn
+        while True:
+            await anyio.lowlevel.checkpoint()
+            between_turns.append(sum(sent.values()) - last_turn)
+            last_turn += between_turns[-1]
+
+    between_turns = []
+    async with StateBus(tmp_path / "s.db") as bus, anyio.create_task_group() as watching:
+        watching.start_soon(count_turns)
+        async with anyio.create_task_group() as tasks:
+            for n in sent:
+                tasks.start_soon(flood, n)
+        watching.cancel_scope.cancel()
+        assert (await reopened(tmp_path / "s.db", "s99")).messages[0].text == "x" * 41
+    assert max(between_turns) < 2000  # Of 4,000.
+
+
+@pytest.mark.embedded
+async def test_a_paused_reply_can_be_stopped_and_two_tasks_can_pause_in_one(target):
+    async def flood(reply, part):
+        while True:
+            time.sleep(0.0005)
+            await reply.text("x", part)
+
+    async def stream(name):
+        async with (
+            bus.session(name).turn() as turn,
+            turn.reply() as reply,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(flood, reply, 0)
+            tasks.start_soon(flood, reply, 1)
+        ended.append(reply.message)
+
+    ended, names = [], [f"s{n}" for n in range(70)]
+    async with StateBus(target) as bus, anyio.create_task_group() as streams:
+        for name in names:
+            streams.start_soon(stream, name)
+        await eventually(lambda: bus.stats().appends > 6 * len(names))
+        async with anyio.create_task_group() as stops:
+            for name in names:
+                stops.start_soon(bus.session(name).cancel)
+    assert [message.interrupted for message in ended] == [True] * len(names)
+
+
+@pytest.mark.parametrize(("buffered", "appends"), [(False, 6), (True, 3)])
+async def test_a_buffered_reply_stores_calls_and_usage_with_its_pieces(target, buffered, appends):
+    async with StateBus(target, flush_interval=3600) as bus, bus.session("s").turn() as turn:
+        before = bus.stats().appends
+        async with turn.reply(buffered=buffered) as reply:
+            await reply.text("Looking")
+            await reply.start_call("search", "c1")
+            await reply.arguments('{"q": 1}')
+            await reply.end_call()
+            await reply.usage(Usage(5, 7))
+        assert bus.stats().appends - before == appends
+        state = await turn.snapshot()
+    assert (state.pending_calls[0].input, state.usage) == ({"q": 1}, Usage(5, 7))
+
+
+async def test_what_a_buffered_reply_adds_is_stored_though_no_piece_follows(target):
+    async with StateBus(target) as bus, bus.session("s").turn() as turn:
+        async with turn.reply(buffered=True) as reply, bus.session("s").follow() as feed:
+            await anext(feed)
+            await reply.tool_call("search", {"q": 1})
+            with anyio.fail_after(30):
+                assert (await anext(feed)).block.name == "search"
+        with pytest.raises(InvalidValueError, match="buffered"):
+            turn.reply(buffered="yes")
+
+
+async def test_usage_with_every_chunk_does_not_multiply_the_records():
+    def chunk(n):
+        usage = {"prompt_tokens": 9, "completion_tokens": n}
+        return {"choices": [{"delta": {"content": "x"}, "finish_reason": "stop"}], "usage": usage}
+
+    async with StateBus(flush_interval=3600) as bus:
+        async with bus.session("s").turn() as turn:
+            message = await openai_chat.record(turn, [chunk(n) for n in range(1, 101)])
+        deltas = [e.kind for e in await bus.session("s").history() if type(e) is ReplyDelta]
+    assert deltas == ["text", "usage", "text", "usage"]
+    assert (message.text, message.usage) == ("x" * 100, Usage(9, 100))
+
+
+async def test_in_a_crowd_a_model_that_blocks_between_pieces_is_still_shown():
+    async def write(replies):
+        for _ in range(100):
+            time.sleep(0.03)
+            await replies[0].text("x")
+            if heard:
+                break
+
+    async with StateBus() as bus:
+        heard = []
+        bus.subscribe(lambda event: heard.append(1) if "x" in event.text else None, ReplyDelta)
+        await streaming(bus, 70, write)
+        texts = [(await bus.session(f"s{n}").snapshot()).messages[0].text for n in range(70)]
+    assert 1 < max(map(len, texts)) < 50

@@ -30,7 +30,7 @@ def read(packs, low, high):
     """Return the records of a page, and the commit of its last."""
     page = Page("log", high, [])
     for pack in packs:
-        _packs.extend(page, pack, low, high, 2**40)
+        page, _ = _packs.extended(page, pack, low, high, 2**40)
     return page.records, page.commit_last
 
 

@@ -11,7 +11,7 @@ import anyio
 import anyio.lowlevel
 
 from statebus._engine.storage.cache import CachedSession
-from statebus._engine.storage.replay import Replay, events_of, fold_all
+from statebus._engine.storage.replay import Replay, events_of, fold_all, seqs_of
 from statebus._model.data import BAD_SHAPE
 from statebus._model.records import damaged, unseal
 from statebus._state.buckets import Root
@@ -213,7 +213,7 @@ class LogReader:
         if at.commit is not None and page.commit_before not in (None, at.commit):
             raise _lost(session_id, at.seq, f"record {at.seq} is not the one that it was")
         due = range(at.seq + 1, min(at.seq + limit, page.seq) + 1)
-        found = [seq for seq, _ in page.records]
+        found = seqs_of(page.records)
         if found != list(due[: len(found) or None]):  # A large page may end early.
             missing = min({*due} - {*found}, default=None)
             if missing is not None:

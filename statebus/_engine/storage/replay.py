@@ -5,15 +5,16 @@ draft, and no other event reads the draft's blocks. So the pieces are set aside,
 reply that is still open at the end are ever decoded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from statebus._model.data import BAD_SHAPE
-from statebus._model.records import damaged, decode, opening_of, without
+from statebus._model.records import bodies, damaged, decode, decode_bodies, opening_of
 from statebus._state.buckets import Root
 from statebus._state.rules import fold
 from statebus.errors import StateBusError
 from statebus.events import Event, ReplyDelta, ReplyStarted, ToolExecuted
+from statebus.stores._unsealed import Unsealed
 
 Records = Sequence[tuple[int, Any]]
 
@@ -37,7 +38,8 @@ class Replay:
             self.finish()
             fold_all(root, events_of(root.session_id, root.log_id, records))
             return
-        events = decode(without(records, _SET_ASIDE), root.session_id, root.log_id)
+        needed = (x for x in _bodies(records, root.session_id) if not x[1].startswith(_SET_ASIDE))
+        events = decode_bodies(needed, root.session_id, root.log_id)
         fold_all(root, events)
         root.seq = records[-1][0]
         self.skipped += len(records) - len(events)
@@ -45,22 +47,36 @@ class Replay:
         if start or root.draft is None:
             self._pieces = []
         if root.draft is not None:
-            later = records[max(start - records[0][0], 0) :]
-            self._pieces += [pair for pair in later if pair[1].startswith(_PIECE, 8)]
+            later = _bodies(records, root.session_id, max(start - records[0][0], 0))
+            self._pieces += [pair for pair in later if pair[1].startswith(_PIECE)]
 
     def finish(self) -> None:
         root, seq = self._root, self._root.seq
-        fold_all(root, decode(self._pieces, root.session_id, root.log_id))
+        fold_all(root, decode_bodies(self._pieces, root.session_id, root.log_id))
         root.seq, self._pieces = seq, []
 
 
 def _are_encoded(records: Records) -> bool:
+    if isinstance(records, Unsealed) and records.bodies is not None:
+        return True
     return {type(record) for _, record in records} <= {bytes}
+
+
+def _bodies(records: Records, session_id: str, start: int = 0) -> Iterable[tuple[int, bytes]]:
+    if isinstance(records, Unsealed) and records.bodies is not None:
+        return enumerate(records.bodies[start:], records.first + start)
+    return bodies(records[start:], session_id)
+
+
+def seqs_of(records: Records) -> list[int]:
+    if isinstance(records, Unsealed) and records.bodies is not None:
+        return list(range(records.first, records.first + len(records)))
+    return [seq for seq, _ in records]
 
 
 def events_of(session_id: str, log_id: str, records: Records) -> list[Event]:
     if _are_encoded(records):
-        return decode(records, session_id, log_id)
+        return decode_bodies(_bodies(records, session_id), session_id, log_id)
     # A bus hands the memory store its events as they are.
     return [
         record if isinstance(record, Event) else decode([(seq, record)], session_id, log_id)[0]

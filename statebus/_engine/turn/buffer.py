@@ -144,6 +144,8 @@ class ReplyBuffer:
     def set_usage(self, usage: Usage) -> None:
         self._add_gathered()
         self._usage = usage
+        if self.unstored and self.unstored[-1].kind == "usage":
+            self.unstored.pop()
         self.unstored.append(Delta(0, "usage", usage=usage))
 
     def _open_call(self, name: Hashable) -> int:
@@ -213,7 +215,8 @@ class ReplyBuffer:
             return
         part.texts.append(piece)
         part.size += len(piece)
-        last = self.unstored[-1] if self.unstored else None
+        # Some servers report the usage with every piece.
+        last = next((d for d in reversed(self.unstored) if d.kind != "usage"), None)
         if last is not None and last.index == index and last.kind == kind:
             last.texts.append(piece)
         else:

@@ -20,14 +20,18 @@ from statebus._engine.write.locks import refuse_deadlock
 from statebus._model.blocks import Block, ToolUseBlock, with_key
 from statebus._model.message import Message, Options, Source
 from statebus._model.usage import Usage
-from statebus._model.values import check_name, freeze_mapping, new_id, optional_text
+from statebus._model.values import check_flag, check_name, freeze_mapping, new_id, optional_text
 from statebus._state.buckets import Root
 from statebus._state.reply import Ending, close_reply
 from statebus._state.state import AppState
 from statebus.errors import DuplicateMessageError, InvalidValueError, MisuseError
 from statebus.events import ReplyDelta, ReplyStarted
+from statebus.stores._latch import Latch
 
-_SLACK = 0.005
+#: Seconds for which a reply that has paused may take its pieces, however busy the loop is.
+_HEAD_START = 0.002
+#: No round comes once the bus has closed.
+_LONGEST_PAUSE = 5.0
 
 
 class Reply:
@@ -39,7 +43,12 @@ class Reply:
     """
 
     def __init__(
-        self, writer: TurnWriter, id: str | None, provider: str | None, model: str | None
+        self,
+        writer: TurnWriter,
+        id: str | None,
+        provider: str | None,
+        model: str | None,
+        buffered: bool = False,
     ) -> None:
         self.id = new_id() if id is None else check_name(id, "id")
         self.model = model
@@ -53,15 +62,19 @@ class Reply:
         self._ending: Ending | None = None
         self._error: Exception | None = None
         self._stage = "new"
+        self._is_buffered = check_flag(buffered, "buffered")
         self._flusher = writer.core.flusher
         #: Notified once what is unstored now has been stored, and once the write under way is over.
         self._stored = Notifier()
         self._storing: Notifier | None = None
         self._deltas: list[Delta] = []
+        #: The callers that have paused, and the time before which none is paused again.
+        self._paused: list[Latch] = []
+        self._unpaused_until = 0.0
         #: The latest state in which the turn was found not to be lost, and whether it was stopped.
         self._checked: Root | None = None
         self._is_stopping = False
-        self._in_round = self._hurried = self._cut_short = self._shown = False
+        self._in_round = self._hurried = self._cut_short = self._shown = self._is_resumed = False
 
     @property
     def message(self) -> Message:
@@ -90,7 +103,7 @@ class Reply:
         """Begin a tool call whose arguments will come in pieces. Its key is fixed from now on."""
         self._check()
         self._buffer.put(self._keyed_call(name, id), part, unfinished=True)
-        await self._flush()
+        await self._added()
 
     async def arguments(self, piece: str, part: Hashable = None) -> None:
         if self._append("arguments", piece, part):
@@ -100,7 +113,7 @@ class Reply:
         """Mark a call as complete, so that it is kept even if the reply is cut short."""
         self._check()
         self._buffer.end_call(part)
-        await self._flush()
+        await self._added()
 
     async def tool_call(
         self, name: str, input: Mapping[str, Any] | str = "", id: str | None = None
@@ -114,13 +127,13 @@ class Reply:
         """Add a finished block, or replace a part's, as when its signature arrives."""
         self._check()
         self._buffer.put(block, part)
-        await self._flush()
+        await self._added()
 
     async def usage(self, usage: object) -> None:
         """Set the usage so far, from a `Usage` or a provider's."""
         self._check()
         self._buffer.set_usage(Usage.from_provider(usage))
-        await self._flush()
+        await self._added()
 
     async def __aenter__(self) -> Self:
         writer = self._writer
@@ -167,29 +180,53 @@ class Reply:
         self._check()
         self._buffer.append(kind, piece, part)
         if self._in_round:
-            return self._is_stopping or time.monotonic() > self._flusher.due + _SLACK
+            is_late = time.monotonic() > self._flusher.overdue
+            return is_late or self._is_stopping or not self._shown
         if self._buffer.unstored:
             if not self._shown:
                 return True
             self._join_round()
         return self._is_stopping
 
+    async def _added(self) -> None:
+        """Store what is not a piece, or if the reply is buffered, treat it as one."""
+        if not self._is_buffered:
+            await self._flush()
+            return
+        if not self._in_round:
+            self._join_round()
+        await self._keep_pace()
+
     async def _catch_up(self) -> None:
         if self._buffer.unstored and not self._shown:
             self._shown = True
             await self._flush()
-        elif self._in_round and time.monotonic() > self._flusher.due + _SLACK:
-            # This caller may give the event loop too few turns to store anything in.
-            self._flusher.run_slice()
-            if self._buffer.unstored:
-                await self._flush()
-            elif self._storing is not None:
-                refuse_deadlock(self._writer.session)
-                await self._storing.next().wait()
-            else:  # Memory has stored it at once, but followers and a cancel need their turn too.
-                await anyio.lowlevel.checkpoint()
+        await self._keep_pace()
+
+    async def _keep_pace(self) -> None:
+        if self._in_round and (now := time.monotonic()) > self._flusher.overdue:
+            if not self._flusher.is_crowded:
+                await self._run_slice()
+            elif now > self._unpaused_until:
+                await self._pause()
         if self._writer.is_cancelling():
             await self._writer.heed_cancel()
+
+    async def _run_slice(self) -> None:
+        """This caller may give the event loop too few turns to store anything in."""
+        self._flusher.run_slice()
+        if self._buffer.unstored:
+            await self._flush()
+        elif self._storing is not None:
+            refuse_deadlock(self._writer.session)
+            await self._storing.next().wait()
+        else:  # Memory has stored it at once, but followers and a cancel need their turn too.
+            await anyio.lowlevel.checkpoint()
+
+    async def _pause(self) -> None:
+        self._paused.append(resume := self._writer.core.tasks.latch())
+        await resume.wait(_LONGEST_PAUSE)
+        self._unpaused_until = time.monotonic() + _HEAD_START
 
     async def _flush(self) -> None:
         refuse_deadlock(self._writer.session)
@@ -204,13 +241,20 @@ class Reply:
         self._in_round = True
         self._flusher.add(self._take_round)
 
-    def _take_round(self) -> None:
+    def _take_round(self) -> bool:
+        # A reply that has paused gets one chance to take its pieces before they are flushed.
+        self._is_resumed = bool(self._paused) and not self._is_resumed
+        while self._paused:
+            self._paused.pop().set()
+        if self._is_resumed:
+            return True
         self._in_round = False
         if self._buffer.unstored and self._stage == "open" and self._error is None:
             if self._storing is None:
                 self._store_pieces()
             else:
                 self._join_round()
+        return False
 
     def _store_pieces(self) -> None:
         if self._storing is None:

@@ -93,7 +93,7 @@ def _read_packed(db: Connection, call: Range, room: int) -> Page | None:
             if first < low and (commit := _packs.commit_of(pack, low - 1)):
                 page.commit_before = commit[1]
             if low <= last:
-                room = _packs.extend(page, pack, low, high, room)
+                page, room = _packs.extended(page, pack, low, high, room)
             if room <= 0 or (page.records and page.records[-1][0] in (high, head)):
                 return cast(Page, page)
     if page is None:
@@ -101,7 +101,7 @@ def _read_packed(db: Connection, call: Range, room: int) -> Page | None:
     start = page.records[-1][0] + 1 if page.records else low
     [loose] = _read_loose(db, [(session_id, start, high)], room)
     if loose and loose.records:
-        page.records.extend(loose.records)
+        page = page._replace(records=[*page.records, *loose.records])
         page.commit_last = loose.commit_last
     if loose and start == low and page.commit_before is None:
         page.commit_before = loose.commit_before
