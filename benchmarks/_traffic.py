@@ -161,10 +161,13 @@ async def events_of(conversation: Conversation) -> list[Any]:
     """
 
     async def flushed(chunks: list[Chunk]) -> AsyncIterator[Chunk]:
-        for chunk in chunks:
+        for chunk in chunks[:-2]:
+            before = bus.stats().events
             yield chunk
-            for _ in range(3):
+            while bus.stats().events == before:
                 await asyncio.sleep(0)
+        for chunk in chunks[-2:]:
+            yield chunk
 
     async with StateBus(flush_interval=1e-9) as bus:
         await play(bus.session("s"), conversation, flushed, round(TOKEN * TOKENS_A_SECOND * 0.05))

@@ -68,51 +68,54 @@ def make(first: int, entries: Iterable[Entry]) -> list[Pack]:
 
 
 class _Unpacked(NamedTuple):
-    """Some of a pack's records in order, as ``(seq, record)``, with their writers and commits."""
+    """Some of a pack's records as ``(seq, record)``, their size, and the pack's whole index."""
 
     records: Sequence[tuple[int, bytes]]
-    #: The size of the records up to and including each.
-    sizes: Sequence[int]
-    writers: Sequence[int]
-    commits: Sequence[int | None]
+    size: int
+    numbers: Sequence[int]
 
 
 def _unpack(pack: Pack, low: int, high: int) -> _Unpacked:
     method, count, _ = _header(pack)
     start, stop = max(low - pack.first, 0), max(min(high - pack.first + 1, count), 0)
     body = _Body(pack, method)
-    numbers = struct.unpack(f"<{3 * count}q", _interleaved(body.take(_INDEX_BYTES * count)))
-    writers = list(itertools.accumulate(numbers[:stop]))
-    commits = list(itertools.accumulate(numbers[count : count + stop]))
+    numbers = _index(body, count)
     lengths = numbers[2 * count : 2 * count + stop]
     offsets = [0, *itertools.accumulate([length >> 1 for length in lengths])]
     whole = body.take(offsets[-1]) if start < stop else b""
     parts = [whole[begin:end] for begin, end in itertools.pairwise(offsets[start:])]
-    first, is_bare = pack.first + start, [length & 1 for length in lengths[start:]]
+    first, size = pack.first + start, len(whole) - offsets[start] if parts else 0
+    unsealed = sum(lengths[start:]) - 2 * size  # Each has 1 added to its doubled length.
     records: Sequence[tuple[int, bytes]] = Unsealed.of(first, parts)
-    if not all(is_bare):
-        places = zip(itertools.count(first), parts, is_bare)
-        records = [(seq, sealed(part, seq) if bare else part) for seq, part, bare in places]
-    sizes = list(itertools.accumulate([(n >> 1) + 8 * (n & 1) for n in lengths[start:]]))
-    return _Unpacked(records, sizes, writers[start:], commits[start:])
+    if unsealed < len(parts):
+        places = zip(itertools.count(first), parts, lengths[start:])
+        records = [(seq, sealed(part, seq) if n & 1 else part) for seq, part, n in places]
+    return _Unpacked(records, size + 8 * unsealed, numbers)
+
+
+def _index(body: "_Body", count: int) -> Sequence[int]:
+    return struct.unpack(f"<{3 * count}q", _interleaved(body.take(_INDEX_BYTES * count)))
+
+
+def _commit(pack: Pack, numbers: Sequence[int], seq: int) -> tuple[int, int]:
+    count, stop = len(numbers) // 3, seq - pack.first + 1
+    return sum(numbers[:stop]), sum(numbers[count : count + stop])
 
 
 def entries(pack: Pack) -> list[Entry]:
     """Return all of a pack's entries, or raise `DamagedPackError`."""
-    found: Any = _unpack(pack, pack.first, pack.last)
-    places = zip(found.writers, found.commits, found.records, strict=True)
-    return [(writer, commit, record) for writer, commit, (_, record) in places]
+    records, _, numbers = _unpack(pack, pack.first, pack.last)
+    ids = (itertools.accumulate(numbers[start:]) for start in (0, len(records)))
+    return list(zip(*ids, [record for _, record in records], strict=False))
 
 
 def commit_of(pack: Pack, seq: int) -> tuple[int, int] | None:
     """Return the writer and commit id of one of a pack's records, or None if it is damaged."""
     try:
         method, count, _ = _header(pack)
-        index = _Body(pack, method).take(_INDEX_BYTES * count)
+        return _commit(pack, _index(_Body(pack, method), count), seq)
     except DamagedPackError:
         return None
-    numbers, stop = struct.unpack(f"<{3 * count}q", _interleaved(index)), seq - pack.first + 1
-    return sum(numbers[:stop]), sum(numbers[count : count + stop])
 
 
 def extended(page: Page, pack: Pack, low: int, high: int, room: int) -> tuple[Page, int]:
@@ -122,14 +125,17 @@ def extended(page: Page, pack: Pack, low: int, high: int, room: int) -> tuple[Pa
     with no commit id, so that whoever reads the page names the first one that it needs as damaged.
     """
     try:
-        records, sizes, _, commits = _unpack(pack, low, high)
+        records, size, numbers = _unpack(pack, low, high)
     except DamagedPackError:
         seqs = range(max(low, pack.first), min(high, pack.last, pack.first + RUN_RECORDS - 1) + 1)
-        records, sizes, commits = [(seq, b"") for seq in seqs], [0] * len(seqs), [None] * len(seqs)
-    if taken := min(bisect.bisect_left(sizes, room) + 1, len(records)):
-        page = page._replace(records=joined(page.records, records, taken))
-        page.commit_last, room = commits[taken - 1], room - sizes[taken - 1]
-    return page, room
+        records, size, numbers = [(seq, b"") for seq in seqs], 0, ()
+    if size >= room:
+        sizes = list(itertools.accumulate([len(record) for _, record in records]))
+        records = records[: bisect.bisect_left(sizes, room) + 1]
+    if records:
+        page = page._replace(records=joined(page.records, records))
+        page.commit_last = _commit(pack, numbers, records[-1][0])[1] if numbers else None
+    return page, room - size
 
 
 def has_room(pack: Pack) -> bool:

@@ -53,11 +53,15 @@ class Unsealed(UserList[tuple[int, bytes]]):
         return type(self)(self.data)
 
 
-def joined(old: Records, new: Records, count: int) -> Records:
-    """Return the old records and the first ``count`` new ones."""
-    if isinstance(new, Unsealed) and new.bodies is not None:
-        if not old:
-            return Unsealed.of(new.first, new.bodies[:count])
-        if isinstance(old, Unsealed) and old.bodies and old.first + len(old) == new.first:
-            return Unsealed.of(old.first, old.bodies + new.bodies[:count])
-    return [*old, *new[:count]]
+def joined(old: Records, new: Records) -> Records:
+    if not old:
+        return new
+    if (
+        isinstance(old, Unsealed)
+        and isinstance(new, Unsealed)
+        and old.bodies
+        and new.bodies
+        and old.first + len(old) == new.first
+    ):
+        return Unsealed.of(old.first, old.bodies + new.bodies)
+    return [*old, *new]

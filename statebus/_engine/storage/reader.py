@@ -129,7 +129,7 @@ class LogReader:
     async def past(self, session_id: str, at: Position) -> Root:
         """Return the state as it was at a position that the log reaches."""
         root = Root(session_id, at.log_id)
-        if at.seq > PAGE:
+        if at.seq > 2 * PAGE:
             await self._fold_checkpoint(root, at.seq)
         await self._replay(root, at.seq)
         return root
@@ -187,7 +187,7 @@ class LogReader:
         root, head = base.copy(), page.seq
         root.log_id = page.log_id
         skipped = session.skipped if base.seq else 0
-        if not base.seq and head > PAGE:
+        if not base.seq and head > 2 * PAGE:  # A shorter log has no checkpoint.
             skipped = await self._fold_checkpoint(root, head)
         if root.seq != base.seq:
             page = await self._page(session.id, Position(root.log_id, root.seq), PAGE)
