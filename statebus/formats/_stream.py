@@ -1,6 +1,7 @@
 """Feeding any stream, sync or async, into a reply."""
 
 import logging
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Awaitable, Hashable, Iterable, Mapping
@@ -23,7 +24,10 @@ logger = logging.getLogger("statebus")
 _END = object()
 #: Seconds that a stream gets to end, and to close, once the reply is stored.
 _GRACE = 1.0
-#: Seconds after which a stream that never waits, and adds nothing, lets a cancellation in.
+#: Seconds for which a stream may work through a backlog before other tasks run. An event that
+#: takes twice as long has most likely waited, which lets them run too.
+_BURST = 0.001
+#: It may have blocked instead, so a cancellation is let in this often in any case.
 _BETWEEN_YIELDS = 0.4
 
 
@@ -105,11 +109,15 @@ async def _feed(recorder: Recorder, source: "_Async | _Sync") -> None:
 
 
 async def _feed_events(recorder: Recorder, source: "_Async | _Sync") -> int:
-    count, yield_at = 0, 0.0
+    count, yielded, burst_began, last = 0, -math.inf, 0.0, 0.0
     while recorder.wants_more():
-        if time.monotonic() > yield_at:
+        now = time.monotonic()
+        if now > last + 2 * _BURST:
+            burst_began = now
+        if now > burst_began + _BURST or now > yielded + _BETWEEN_YIELDS:
             await checkpoint()
-            yield_at = time.monotonic() + _BETWEEN_YIELDS
+            now = yielded = burst_began = time.monotonic()
+        last = now
         try:
             event = await source.next()
         except Exception as error:

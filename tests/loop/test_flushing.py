@@ -8,6 +8,7 @@ import pytest
 from statebus import StateBus, Usage
 from statebus._engine.delivery.feeds import Follower
 from statebus._engine.turn import buffer
+from statebus._engine.write import flusher
 from statebus.errors import InvalidValueError, SessionDeleted
 from statebus.events import ReplyDelta
 from statebus.formats import openai_chat
@@ -257,3 +258,51 @@ async def test_in_a_crowd_a_model_that_blocks_between_pieces_is_still_shown():
         await streaming(bus, 70, write)
         texts = [(await bus.session(f"s{n}").snapshot()).messages[0].text for n in range(70)]
     assert 1 < max(map(len, texts)) < 50
+
+
+async def test_a_pause_does_not_last_for_a_long_flush_interval(monkeypatch):
+    monkeypatch.setattr(flusher, "_SLICE", 0.001)
+    monkeypatch.setattr("statebus._engine.turn.reply._LONGEST_PAUSE", 3600)
+    flushed = []
+
+    def slowly(event):
+        time.sleep(0.002)
+        flushed.append(event.reply_id)
+
+    async def write(replies):
+        bus.subscribe(slowly, ReplyDelta)
+        for reply in replies:
+            await reply.text("1")
+        bus._core.flusher.run_slice()  # The round begins, and its first reply is flushed.
+        await replies[0].text("2")
+        time.sleep(0.1)
+        with anyio.fail_after(60):
+            await replies[0].text("3")
+        assert len(flushed) >= len(replies)
+
+    async with StateBus(flush_interval=3600) as bus:
+        await streaming(bus, 70, write)
+
+
+async def test_a_stream_with_a_backlog_lets_other_tasks_run():
+    read, seen = [], set()
+
+    async def stream():
+        for n in range(200):
+            read.append(n)
+            until = time.monotonic() + 0.0001
+            while time.monotonic() < until:
+                pass
+            yield {"choices": [{"delta": {"content": "x"}, "finish_reason": "stop"}]}
+
+    async def look():
+        while True:
+            seen.add(len(read))
+            await anyio.lowlevel.checkpoint()
+
+    async with StateBus(flush_interval=3600) as bus, anyio.create_task_group() as tasks:
+        tasks.start_soon(look)
+        async with bus.session("s").turn() as turn:
+            await openai_chat.record(turn, stream())
+        tasks.cancel_scope.cancel()
+    assert len(seen) > 6

@@ -225,6 +225,7 @@ class Reply:
 
     async def _pause(self) -> None:
         self._paused.append(resume := self._writer.core.tasks.latch())
+        self._flusher.has_pause = True
         await resume.wait(_LONGEST_PAUSE)
         self._unpaused_until = time.monotonic() + _HEAD_START
 

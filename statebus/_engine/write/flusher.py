@@ -27,6 +27,8 @@ _SPACING = 4
 _FEW = 64
 #: Seconds past its time after which a slice is overdue, for a few replies and for a crowd.
 _SLACK, _CROWD_SLACK = 0.005, 0.02
+#: The longest interval between rounds while a reply is paused.
+_HURRIED = 0.05
 
 #: Flushes one reply. It returns True if it has only resumed it, and is to be called again.
 Flush = Callable[[], bool]
@@ -42,6 +44,8 @@ class Flusher:
         self._round: deque[Flush] = deque()
         self._next_round: deque[Flush] = deque()
         self._work: Latch | None = None
+        #: Whether a reply has paused since this round began.
+        self.has_pause = False
         self._began = self._due = self.overdue = -math.inf
 
     @property
@@ -64,6 +68,7 @@ class Flusher:
         start = now = time.monotonic()
         if not self._round:
             self._round, self._next_round, self._began = self._next_round, self._round, start
+            self.has_pause = False
         resumed: list[Flush] = []
         while self._round and now < start + _SLICE and len(resumed) < _FEW:
             if (flush := self._round.popleft())():
@@ -71,7 +76,8 @@ class Flusher:
             now = time.monotonic()
         self._round.extendleft(resumed)
         self._due = now + (_SPACING - 1) * min(now - start, _SLICE)
-        self._not_before(now if self._round else self._began + self._interval)
+        interval = min(self._interval, _HURRIED) if self.has_pause else self._interval
+        self._not_before(now if self._round else self._began + interval)
 
     def _not_before(self, moment: float) -> None:
         self._due = max(self._due, moment)
