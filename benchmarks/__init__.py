@@ -1,4 +1,6 @@
-"""statebus beside its peers. Run ``python -m benchmarks``; docs/performance.md has the method.
+"""statebus beside its peers. Run ``python -m benchmarks``.
+
+The method is in docs/reference/performance.md.
 
 A benchmark is a public module here with ``run(tiny) -> rows``, and optionally ``TARGETS``. A row
 has a ``work``, a ``subject``, a ``unit`` and its ``samples``, and a ``size`` if it lies on a curve.

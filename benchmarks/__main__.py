@@ -72,9 +72,9 @@ def _parse() -> argparse.Namespace:
         "--publish",
         type=Path,
         nargs="?",
-        const=_runner.ROOT / "docs" / "performance.md",
+        const=_runner.ROOT / "docs" / "reference" / "performance.md",
         metavar="PAGE",
-        help="run nothing; rewrite the tables and plots of docs/performance.md from the results",
+        help="run nothing; rewrite the tables and plots of the performance page from the results",
     )
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in _runner.names()]:

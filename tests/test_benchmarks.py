@@ -78,7 +78,7 @@ def test_a_tiny_run_gives_every_figure_and_a_page_can_be_made_of_them(tmp_path):
         assert all(target["label"] in done.stdout for target in result["targets"])
 
     page = tmp_path / "performance.md"
-    shutil.copy(_runner.ROOT / "docs" / "performance.md", page)
+    shutil.copy(_runner.ROOT / "docs" / "reference" / "performance.md", page)
     publish = ("-m", "benchmarks", "--out", tmp_path, "--publish", page)
     assert "full-size results are missing" in python(*publish).stderr
     for result in results["benchmarks"].values():

@@ -1,4 +1,4 @@
-"""Events as the bytes that a store keeps. docs/format.md describes the layout."""
+"""Events as the bytes that a store keeps. docs/internals/format.md describes the layout."""
 
 import functools
 import operator

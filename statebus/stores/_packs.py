@@ -1,8 +1,8 @@
 """Packs: runs of a log's records, compressed, in the form that all the durable stores keep.
 
-docs/format.md has the layout. A pack's checksum is tested before anything is decompressed, and no
-pack expands to more than `RUN_BYTES` and its index. Everything here blocks, so a store calls
-`make` and `rewritten` off the event loop.
+docs/internals/format.md has the layout. A pack's checksum is tested before anything is
+decompressed, and no pack expands to more than `RUN_BYTES` and its index. Everything here blocks, so
+a store calls `make` and `rewritten` off the event loop.
 """
 
 import bisect

@@ -1,5 +1,5 @@
 // Runs the real clients for the tests. Each line of input is {code, tab, args}, and gets one line of
-// output. The React hooks are the ones in docs/ai-sdk.md, read from that page.
+// output. The React hooks are the ones in docs/guides/ai-sdk.md, read from that page.
 import { readFileSync } from "node:fs";
 import { createInterface } from "node:readline";
 import { Window } from "happy-dom";
@@ -15,7 +15,7 @@ const { createRoot } = await import("react-dom/client");
 const { AssistantRuntimeProvider } = await import("@assistant-ui/react");
 const sdks = { 6: await import("ai6"), 7: await import("ai") };
 
-const page = readFileSync(new URL("../../docs/ai-sdk.md", import.meta.url), "utf8");
+const page = readFileSync(new URL("../../docs/guides/ai-sdk.md", import.meta.url), "utf8");
 const source = [...page.matchAll(/```js\n(import [^]*?)```/g)]
   .map(([, code]) => code.replace(/from "(.*)"/g, (_, name) => `from "${import.meta.resolve(name)}"`))
   .join("");

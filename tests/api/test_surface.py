@@ -106,7 +106,7 @@ def test_every_error_is_a_statebus_error():
 
 
 def test_the_reference_names_everything():
-    words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text("utf-8")))
+    words = set(re.findall(r"\w+", (ROOT / "docs/reference/api.md").read_text("utf-8")))
     core = (statebus, statebus.events, statebus.errors, statebus.values)
     names = {name for module in core for name in exported(module)}
     for cls in ("StateBus", "Session", "Turn", "Reply", "AppState", "ImmutableState", "Message"):

@@ -149,7 +149,7 @@ async def test_connecting_may_take_as_long_as_the_timeout(url):
 
 
 async def test_the_rights_that_the_manual_names_are_enough(url):
-    manual = (ROOT / "docs" / "stores.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "reference" / "stores.md").read_text("utf-8")
     [rights] = re.findall(r"ACL SETUSER app on >PASSWORD (.*)", manual)
     words = rights.replace("statebus:", f"{place(url)}:").split()
     command(url, "ACL", "SETUSER", place(url), "on", f">{PASSWORD}", *words)

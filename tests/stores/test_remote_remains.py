@@ -45,7 +45,7 @@ def folders_with(server, wanted):
 
 
 async def test_the_manuals_steps_clear_the_files_of_postgres():
-    manual = (ROOT / "docs" / "erasure.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "guides" / "erasure.md").read_text("utf-8")
     [steps] = re.findall(r"\*\*PostgreSQL\*\*.*?```sql\n(.*?)\n```", manual, re.DOTALL)
     with Postgres() as server:
         url = server.url()

@@ -1,4 +1,7 @@
-"""The parts that a framework's adapter is made of. docs/writing-an-adapter.md shows their use."""
+"""The parts that a framework's adapter is made of.
+
+docs/internals/writing-an-adapter.md shows their use.
+"""
 
 import os
 

@@ -1,4 +1,4 @@
-"""The tables. docs/catalog.md describes them to the people who query them."""
+"""The tables. docs/guides/catalog.md describes them to the people who query them."""
 
 from statebus.errors import NewerFormatError, SetupError
 from statebus.plugins._catalog._sql import Sql

@@ -42,7 +42,7 @@ async def test_a_strict_import_answers_every_call_and_is_done_once(tmp_path, app
 
 
 def test_the_manual_lists_exactly_the_apps_that_are_read_and_tested():
-    page = (Path(__file__).parents[3] / "docs" / "importing.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "guides" / "importing.md").read_text("utf-8")
     listed = re.findall(r"^\| [^|]+ \| `(\w+)` \|", page.partition("## Apps")[2], re.MULTILINE)
     # test_agents_sdk.py has the SDK write its file.
     assert {*listed} == {reader.format for reader in READERS} == {*FILES, "openai_agents"}
