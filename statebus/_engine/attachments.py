@@ -7,7 +7,6 @@ later settles those that the log does refer to, and removes the rest.
 """
 
 import os
-import time
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ from typing import Any, TypeVar
 import anyio
 
 from statebus._engine.core import Core
-from statebus._engine.runtime.retry import PATIENCE, retry_while_unavailable
+from statebus._engine.runtime.retry import retry_briefly
 from statebus._engine.storage.reader import Position
 from statebus._model.agent import listed
 from statebus._model.blocks import Block, FileBlock, TextBlock, ToolResultBlock, check_file_id
@@ -186,4 +185,4 @@ def _checksum(index: int, data: bytes) -> bytes:
 
 async def _patiently(core: Core, call: Callable[..., Awaitable[T]], *args: Any) -> T:
     core.lifetime.check()
-    return await retry_while_unavailable(call, *args, deadline=time.monotonic() + PATIENCE)
+    return await retry_briefly(call, *args)

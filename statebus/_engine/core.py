@@ -21,6 +21,7 @@ from statebus._engine.storage.reader import LogReader, Position, position_of
 from statebus._engine.storage.statuses import Lister
 from statebus._engine.write.flusher import Flusher
 from statebus._engine.write.pipeline import Pipeline
+from statebus._engine.write.removal import Remover
 from statebus._state.buckets import Root
 from statebus._state.policy import Policy
 from statebus._state.state import ImmutableState, frozen
@@ -94,6 +95,7 @@ class Core:
         self.pipeline = Pipeline(
             self.reader, self.cache, self.publisher, self.tasks, self.lifetime, policy
         )
+        self.remover = Remover(self.reader, self.cache, self.publisher, self.pipeline, policy)
         self.moves = MoveWatcher(store, listener, self.publisher.subscribers, self.tasks)
         self.durables = Registry(
             self.reader, self.publisher, self.moves, self.pipeline, self.tasks, options

@@ -159,10 +159,10 @@ class Session(Handle):
         Durable subscribers first get up to the bus's ``catch_up_timeout`` to hear its last events.
         """
         self._core.lifetime.check()
-        await self._core.pipeline.check_bound(self.id)
+        await self._core.remover.check_bound(self.id)
         await self._delete_children()  # First, so that a crash leaves a parent to delete again.
         await self._core.durables.let_finish(self.id)
-        existed = await self._core.tasks.finish(self._core.pipeline.delete, self.id)
+        existed = await self._core.tasks.finish(self._core.remover.delete, self.id)
         await self._delete_children()  # A tool may have made one meanwhile.
         return existed
 
@@ -183,7 +183,7 @@ class Session(Handle):
         check_can_rewrite(core.store)
         if (cached := core.cache.all.get(self.id)) and is_inside_turn(cached):
             raise ReentrantError(f"erase() in a turn of session {self.id!r} would wait on itself")
-        await core.pipeline.check_bound(self.id)
+        await core.remover.check_bound(self.id)
         if message_id is None:
             return await erasure.erase_before(core, self.id, in_utc(before, "before"))
         await self.withdraw(message_id)  # No model gets it while this waits for a turn.
@@ -192,7 +192,7 @@ class Session(Handle):
     async def purge_records(self) -> None:
         """Rewrite the log without the records that were deleted or overwritten, between turns."""
         self._core.lifetime.check()
-        await self._core.pipeline.check_bound(self.id)
+        await self._core.remover.check_bound(self.id)
         await erasure.erase_log(self._core, self.id, lambda *_: False, purge=True)
 
     async def attachments(self) -> list[FileBlock]:

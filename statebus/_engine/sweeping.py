@@ -43,7 +43,7 @@ class Expiry:
                 while await self._is_calm() and time.monotonic() >= due:
                     expired = await core.store.expire(self._ttl, _EXPIRE_AT_ONCE)
                     for session_id in expired:
-                        core.pipeline.forget(session_id, "expired")
+                        core.remover.forget(session_id, "expired")
                     if not expired:
                         due = time.monotonic() + every
             except StoreError as error:

@@ -19,8 +19,8 @@ def apply_stored(root: Root, event: RecordStored) -> None:
 
 
 def apply_deleted(root: Root, event: RecordsDeleted) -> None:
-    gone = set(event.keys)
-    root.records = Table.of(row for row in root.records if row[0] not in gone)
+    for key in event.keys:
+        root.records = root.records.delete(key)
 
 
 class RecordSweeper:

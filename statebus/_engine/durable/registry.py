@@ -10,9 +10,9 @@ from statebus._engine.delivery.moves import MoveWatcher
 from statebus._engine.delivery.publisher import Publisher
 from statebus._engine.durable.shares import share_of
 from statebus._engine.durable.spec import Spec
-from statebus._engine.durable.worker import Worker
+from statebus._engine.durable.worker import SubscriberWorker
 from statebus._engine.options import Options
-from statebus._engine.runtime.retry import PATIENCE, retry_while_unavailable
+from statebus._engine.runtime.retry import retry_briefly, retry_while_unavailable
 from statebus._engine.runtime.tasks import Job, Tasks
 from statebus._engine.storage.bindings import binding_of
 from statebus._engine.storage.reader import LogReader
@@ -27,7 +27,7 @@ _MOST_ROUNDS = 100
 
 
 class Registry:
-    """Starts a `Worker` for each durable subscription once the bus is open."""
+    """Starts a `SubscriberWorker` for each durable subscription once the bus is open."""
 
     def __init__(
         self,
@@ -48,10 +48,10 @@ class Registry:
         self._early: dict[str, Spec] | None = {}
         self._adding: set[Job] = set()
         self._failures: list[StateBusError] | None = []
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, SubscriberWorker] = {}
         #: Set once closing has waited in vain for a backlog, so that it does not wait again.
         self.is_hopeless = False
-        self._running: dict[Worker, Job] = {}
+        self._running: dict[SubscriberWorker, Job] = {}
 
     def add(self, spec: Spec) -> Subscription:
         spec.check()
@@ -108,9 +108,7 @@ class Registry:
             return
         await self.names_added()
         deadline = time.monotonic() + self._options.catch_up_timeout
-        rosters = await retry_while_unavailable(
-            self._store.subscribers, deadline=time.monotonic() + PATIENCE
-        )
+        rosters = await retry_briefly(self._store.subscribers)
         abandoned = _LEASES_UNTIL_ABANDONED * self._options.lease
         names = {name for name, roster in rosters.items() if roster.idle < abandoned}
         names.discard(self._blocked_by_caller(session_id))
@@ -132,7 +130,7 @@ class Registry:
                 return name if is_ours or binding_of(self._parts[0], session_id) else ""
         return ""
 
-    async def stop(self, which: Callable[[Worker], bool], patience: float) -> None:
+    async def stop(self, which: Callable[[SubscriberWorker], bool], patience: float) -> None:
         """Stop workers. Handlers get that long to return, and the store as long for each step."""
         stopping = {worker: job for worker, job in self._running.items() if which(worker)}
         for worker in stopping:
@@ -164,17 +162,15 @@ class Registry:
     def _start(self, spec: Spec) -> None:
         if not self._store.keeps_subscribers:
             raise self._store._lacks("add_subscriber")
-        worker = self.workers[spec.name] = Worker(spec, *self._parts)
+        worker = self.workers[spec.name] = SubscriberWorker(spec, *self._parts)
         # With start="now", a write that overtook the name would count as the past.
         resume = self._pipeline.pause_writes()
         self._adding.add(self._tasks.start(self._add_name, worker, resume))
 
-    async def _add_name(self, worker: Worker, resume: Callable[[], None]) -> None:
-        spec, deadline = worker.spec, time.monotonic() + PATIENCE
+    async def _add_name(self, worker: SubscriberWorker, resume: Callable[[], None]) -> None:
+        spec = worker.spec
         try:
-            await retry_while_unavailable(
-                self._store.add_subscriber, spec.name, spec.start == "now", deadline=deadline
-            )
+            await retry_briefly(self._store.add_subscriber, spec.name, spec.start == "now")
             self._running[worker] = self._tasks.start(self._run, worker)
         except StateBusError as error:
             self._ended(worker)
@@ -192,13 +188,13 @@ class Registry:
             await job.done.wait()
             self._adding.discard(job)
 
-    async def _run(self, worker: Worker) -> None:
+    async def _run(self, worker: SubscriberWorker) -> None:
         try:
             await worker.run()
         finally:
             self._ended(worker)
 
-    def _ended(self, worker: Worker) -> None:
+    def _ended(self, worker: SubscriberWorker) -> None:
         worker.stop()
         self._running.pop(worker, None)
         if self.workers.get(worker.spec.name) is worker:

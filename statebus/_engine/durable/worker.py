@@ -25,7 +25,7 @@ _SCAN_EVERY = 60.0
 _LOOK_EVERY = 1.0
 
 
-class Worker:
+class SubscriberWorker:
     """Runs from `run` until `stop`. Its name is in the store already."""
 
     def __init__(

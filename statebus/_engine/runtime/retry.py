@@ -35,3 +35,8 @@ async def retry_while_unavailable(
             logger.debug("waiting for the store: %s", error)
         failures += 1
         await anyio.sleep(backoff(failures, deadline))
+
+
+def retry_briefly(fn: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
+    """Call ``fn`` until the store can be reached, for as long as a write would."""
+    return retry_while_unavailable(fn, *args, deadline=time.monotonic() + PATIENCE)

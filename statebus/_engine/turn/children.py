@@ -5,12 +5,11 @@ follows from its parent's and from its call's key. That makes a retried call fin
 and tells a real child from a fork or a copy of one.
 """
 
-import time
 from collections.abc import Container, Mapping
 from typing import Any
 
 from statebus._engine.core import Core
-from statebus._engine.runtime.retry import PATIENCE, retry_while_unavailable
+from statebus._engine.runtime.retry import retry_briefly
 from statebus._engine.storage.bindings import bind
 from statebus._engine.storage.labels import labels_of, metadata_of
 from statebus._engine.storage.statuses import all_listings
@@ -59,15 +58,14 @@ async def open_child(writer: TurnWriter, call: ToolUseBlock, metadata: Mapping[s
         await writer.write(link_child, call, session_id)
     except TurnLostError:
         if not await core.store.heads([writer.session_id]):  # Its deletion may have missed this.
-            await core.tasks.finish(core.pipeline.delete, session_id)
+            await core.tasks.finish(core.remover.delete, session_id)
         raise
     bind(core.reader, session_id, log_id)
     return session_id
 
 
 async def children_of(core: Core, session_id: str) -> list[str]:
-    wanted, deadline = labels_of({PARENT: session_id}), time.monotonic() + PATIENCE
-    found = await retry_while_unavailable(all_listings, core.store, wanted, deadline=deadline)
+    found = await retry_briefly(all_listings, core.store, labels_of({PARENT: session_id}))
     calls = {listing.session_id: metadata_of(listing).get(CALL) for listing in found}
     return [id for id, key in calls.items() if id == child_id(session_id, key)]
 

@@ -6,7 +6,7 @@ from functools import partial
 import anyio
 
 from statebus._engine.core import Core
-from statebus._engine.runtime.retry import PATIENCE, retry_while_unavailable
+from statebus._engine.runtime.retry import retry_briefly, retry_while_unavailable
 from statebus._engine.runtime.tasks import Job
 from statebus._engine.storage.cache import CachedSession
 from statebus._model.values import new_id
@@ -76,9 +76,7 @@ class Lease:
         store, session_id = self._core.store, self._session.id
         seconds = self._core.options.lease
         try:
-            self.held = await retry_while_unavailable(
-                store.lease, session_id, self._owner, seconds, deadline=time.monotonic() + PATIENCE
-            )
+            self.held = await retry_briefly(store.lease, session_id, self._owner, seconds)
         except StoreError as error:
             self._error = error
         except anyio.get_cancelled_exc_class():

@@ -1,6 +1,5 @@
 """The life of a turn: waiting for the session, hearing of a cancel, and ending."""
 
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -11,7 +10,7 @@ import anyio
 
 from statebus._engine.core import Core
 from statebus._engine.runtime.calling import describe
-from statebus._engine.runtime.retry import PATIENCE, retry_while_unavailable
+from statebus._engine.runtime.retry import retry_briefly
 from statebus._engine.runtime.tasks import Job, join
 from statebus._engine.storage.bindings import BINDINGS, bind, binding_of
 from statebus._engine.storage.cache import CachedSession
@@ -158,9 +157,7 @@ class TurnRun:
             pause = min(pause * 1.5, 0.1)
 
     async def _current(self) -> Root:
-        return await retry_while_unavailable(
-            self._core.reader.current, self._writer.session, deadline=time.monotonic() + PATIENCE
-        )
+        return await retry_briefly(self._core.reader.current, self._writer.session)
 
     def _check_still_wanted(self) -> None:
         if self.was_interrupted:

@@ -13,16 +13,15 @@ import anyio
 import attrs
 
 from statebus._cursors import CopiedLogId, new_log_id
-from statebus._engine.delivery.causes import CAUSE, Origin
+from statebus._engine.delivery.causes import CAUSE
 from statebus._engine.delivery.publisher import Publisher
 from statebus._engine.runtime.lifetime import Lifetime
-from statebus._engine.runtime.retry import PATIENCE, retry_while_unavailable
+from statebus._engine.runtime.retry import PATIENCE, retry_briefly, retry_while_unavailable
 from statebus._engine.runtime.sync import Notifier
 from statebus._engine.runtime.tasks import Tasks, for_each, linger
-from statebus._engine.storage.bindings import Binding, binding_of
 from statebus._engine.storage.cache import CachedSession, SessionCache
 from statebus._engine.storage.checkpoints import Checkpointer
-from statebus._engine.storage.reader import LogReader, deleted
+from statebus._engine.storage.reader import LogReader
 from statebus._engine.write import locks
 from statebus._engine.write.committers import (
     MANY_EVENTS,
@@ -44,8 +43,8 @@ from statebus.errors import (
     StateBusError,
     StoreUnavailableError,
 )
-from statebus.events import Event, SessionRemoved
-from statebus.stores import Head, MemoryStore, Rewrite
+from statebus.events import Event
+from statebus.stores import MemoryStore, Rewrite
 
 T = TypeVar("T")
 Then = Callable[[bool, Exception | None], None]
@@ -221,8 +220,7 @@ class Pipeline:
         """Keep files for as long as the session refers to them. Returns those that are gone."""
         if not (wanted := set(file_ids)):
             return wanted
-        link, deadline = self._reader.store.link_files, time.monotonic() + PATIENCE
-        return wanted - await retry_while_unavailable(link, session_id, wanted, deadline=deadline)
+        return wanted - await retry_briefly(self._reader.store.link_files, session_id, wanted)
 
     async def rewrite(self, root: Root, change: Callable[[AppState], object], new: Rewrite) -> bool:
         """Replace records, after which the state is ``root``, and add the events of ``change``.
@@ -257,49 +255,6 @@ class Pipeline:
         """Wait until no commit is under way."""
         while self._awaited:
             await self._settled.next().wait()
-
-    async def delete(self, session_id: str) -> bool:
-        store, write = self._reader.store, await self.begin(session_id)
-        try:
-            deadline = write.deadline or time.monotonic() + PATIENCE
-            binding, head = await self._bound_head(session_id, deadline)
-            existed = await retry_while_unavailable(store.delete, session_id, deadline=deadline)
-            if binding:
-                binding.void = True
-            self.forget(session_id, "deleted" if existed else None, head)
-            return existed
-        finally:
-            self.end(write)
-
-    async def check_bound(self, session_id: str) -> None:
-        """Refuse work that belongs to a deleted log, if another one has that id now."""
-        if binding_of(self._reader, session_id):
-            await self._bound_head(session_id, time.monotonic() + PATIENCE)
-
-    async def _bound_head(self, id: str, deadline: float) -> tuple[Binding | None, Head | None]:
-        heads = await retry_while_unavailable(self._reader.store.heads, [id], deadline=deadline)
-        binding, head = binding_of(self._reader, id), heads.get(id)
-        if binding and head and head.log_id != binding.log_id:
-            raise deleted(id, ", and the one that has its id now is another")
-        return binding, head
-
-    def forget(self, session_id: str, reason: str | None, head: Head | None = None) -> None:
-        """Tell the cache and the followers that a session is gone, and subscribers why."""
-        cached = self._cache.all.get(session_id)
-        known = head or (cached and cached.root) or Root(session_id)
-        if reason == "expired" and cached is not None and cached.users:
-            # Expiry holds no lock, so whoever is using the session may have made it again since.
-            known = Root(session_id)
-            self._heads.moved(session_id)
-        else:
-            self._cache.forget(session_id)
-            self._heads.deleted(session_id)
-        if reason is not None:
-            origin = Origin()
-            origin.cause = CAUSE.get()
-            origin.state = working_copy(Root(session_id, known.log_id), self._policy)
-            notice = SessionRemoved._now(session_id, known.log_id, known.seq, reason)
-            self._publisher.publish([notice], origin)
 
     def pause_writes(self) -> Callable[[], None]:
         """Make new writes wait until the function that this returns is called."""
