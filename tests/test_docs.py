@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.formats.server import model_server
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FENCE = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -44,14 +46,25 @@ def as_program(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if as_program(p).strip()], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path):
-    program, folder = tmp_path / page.name, tmp_path / "work"
-    program.write_text(as_program(page), "utf-8")
+    run(as_program(page), tmp_path)
+
+
+def test_the_agent_in_the_readme_answers_through_the_real_sdk(tmp_path):
+    [source] = re.findall(r"^```py\n(.*?)^```", PAGES[0].read_text("utf-8"), re.DOTALL | re.M)
+    with model_server() as server:
+        printed = run(source, tmp_path, OPENAI_BASE_URL=f"{server.url}/v1", OPENAI_API_KEY="test")
+    assert printed == "Answer 2.\n"
+
+
+def run(source, tmp_path, **variables):
+    program, folder = tmp_path / "page.md", tmp_path / "work"
+    program.write_text(source, "utf-8")
     folder.mkdir()
     environment = {key: value for key, value in os.environ.items() if key != "STATEBUS_STORE"}
     done = subprocess.run(
         [sys.executable, "-c", RUNNER, program],
         cwd=folder,
-        env=environment,
+        env=environment | variables,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -59,6 +72,7 @@ def test_the_examples_run(page, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert "Traceback" not in done.stderr, done.stderr
+    return done.stdout
 
 
 def prose_of(page):
