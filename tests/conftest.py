@@ -7,7 +7,7 @@ import pytest
 from statebus import StateBus
 from statebus.stores import MemoryStore
 
-pytest_plugins = ["tests.servers"]
+pytest_plugins = ["tests.servers", "tests.quick"]
 
 ROOT = Path(__file__).parent.parent
 LOOPS = ("asyncio", "trio")
