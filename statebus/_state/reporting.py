@@ -28,7 +28,7 @@ def find_call(state: Reader, call_id: str) -> ToolCall | None:
     return next((record for record in records if record.call.id == call_id), None)
 
 
-def show(state: AppState, message: Message) -> Message:
+def put_message(state: AppState, message: Message) -> Message:
     """Put a framework's message in the transcript, and return it as it is stored.
 
     One whose id is there is an edit. A second result for a call takes the place, and the id, of the
@@ -149,4 +149,6 @@ def finish(state: AppState, call_id: str, value: object, is_error: bool) -> Mess
     if record is None:
         return None
     error_type = "error" if is_error else None
-    return show(state, Message.tool_result(record.call, value, is_error, error_type=error_type))
+    return put_message(
+        state, Message.tool_result(record.call, value, is_error, error_type=error_type)
+    )

@@ -14,7 +14,7 @@ from statebus._engine.turn.writer import TurnWriter
 from statebus._model.blocks import ToolUseBlock, with_key
 from statebus._model.message import Message, Options
 from statebus._state.reply import Ending, end_draft, is_empty
-from statebus._state.reporting import show
+from statebus._state.reporting import put_message
 from statebus._state.state import AppState
 from statebus._state.subscribers import logger
 from statebus.errors import RefusedError, StateBusError, TurnLostError
@@ -117,7 +117,7 @@ class HostedReply(Reply):
     ) -> tuple[Message | None, RefusedError | None]:
         stored = refusal = None
         try:
-            stored = None if is_empty(message.content) else show(state, message)
+            stored = None if is_empty(message.content) else put_message(state, message)
         except RefusedError as error:
             refusal = error
         if stored is None and message.usage is not None:

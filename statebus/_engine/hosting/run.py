@@ -71,11 +71,6 @@ class Run:
                 "agent a session of its own"
             )
 
-    @staticmethod
-    def current() -> "Run | None":
-        """Return the innermost open run whose ``with`` block this code is in."""
-        return next((run for run in reversed(_RUNS.get()) if not run._holder.closing), None)
-
     @property
     def stopped(self) -> bool:
         return self._holder.stopped
@@ -305,7 +300,7 @@ class RunReply:
         self._holder.order(Order(put))
 
     def end(
-        self, message: Message | None = None, then: Then | None = None
+        self, message: Message | None = None, *, then: Then | None = None
     ) -> Pending[Message | None]:
         """Store the whole ``message`` under this reply's id, or else the pieces as cut off.
 
@@ -316,7 +311,7 @@ class RunReply:
             raise wrong_type("message", "a Message", message)
         if message is not None and message.role != "assistant":
             raise InvalidValueError(
-                f"a reply ends with an assistant message, not a {message.role} one; use show()"
+                f"a reply ends with an assistant message, not a {message.role} one; use put_message()"
             )
         if self._ended is None:
             self._ended = self._run._order(lambda: self._holder.replies.end(self, message, then))

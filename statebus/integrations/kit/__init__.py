@@ -9,10 +9,10 @@ from statebus import StateBus, blocking
 from statebus._engine.hosting.link import Link, link_to
 from statebus._engine.hosting.pending import Pending
 from statebus._engine.hosting.run import Run, RunReply
-from statebus._state.reporting import find_call, show
+from statebus._state.reporting import find_call, put_message
 from statebus.formats._stream import Recorder, record_with
-from statebus.integrations.kit._pairing import paired
-from statebus.integrations.kit._quoting import fill, hollow
+from statebus.integrations.kit._pairing import arrange_for_model
+from statebus.integrations.kit._quoting import restore_content, strip_content
 from statebus.stores import Store
 
 __all__ = [
@@ -22,13 +22,13 @@ __all__ = [
     "Run",
     "RunReply",
     "Target",
+    "arrange_for_model",
     "connect",
-    "fill",
     "find_call",
-    "hollow",
-    "paired",
+    "put_message",
     "record_with",
-    "show",
+    "restore_content",
+    "strip_content",
 ]
 
 Target = str | os.PathLike[str] | Store | StateBus | blocking.StateBus | Link

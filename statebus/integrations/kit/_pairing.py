@@ -9,7 +9,7 @@ from statebus.formats._pairs import IdRules, arrange
 _ANY_ID = IdRules("", limit=2**31, repeats_across_messages=True)
 
 
-def paired(messages: Iterable[Message]) -> list[Message]:
+def arrange_for_model(messages: Iterable[Message]) -> list[Message]:
     """Mark what was erased, and put each result just after its call, in a message of its own.
 
     Messages keep their ids, so the parts of one that is split share an id. A call with no result

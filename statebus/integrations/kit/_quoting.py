@@ -25,7 +25,7 @@ _CONTENT_KEYS = frozenset(
 _NOTHING = {"input": {}, "arguments": "{}", "bytes": b""}
 
 
-def hollow(data: Any, message: Message, keys: Collection[str] = _CONTENT_KEYS) -> Any:
+def strip_content(data: Any, message: Message, *, keys: Collection[str] = _CONTENT_KEYS) -> Any:
     """Return plain data with a short quote for each value that repeats a piece of the message.
 
     Only the values of these ``keys`` are looked at, so that a user who writes "user" or "text"
@@ -51,8 +51,8 @@ def hollow(data: Any, message: Message, keys: Collection[str] = _CONTENT_KEYS) -
     return visit(data, True)
 
 
-def fill(data: Any, message: Message) -> Any:
-    """Undo `hollow`, with what the message holds now."""
+def restore_content(data: Any, message: Message) -> Any:
+    """Undo `strip_content`, with what the message holds now."""
     pieces = _pieces(message)
 
     def visit(value: Any) -> Any:

@@ -14,7 +14,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 from langgraph.prebuilt.tool_node import ToolInvocationError
 
 from statebus import AppState, ImmutableState, Message
-from statebus.integrations.kit import Link, Pending, RunReply, find_call, show
+from statebus.integrations.kit import Link, Pending, RunReply, find_call, put_message
 from statebus.integrations.langgraph._run import LiveRun
 from statebus.integrations.langgraph._threads import session_id_of
 from statebus.integrations.langgraph._views import prose_of, usage_of, view_of
@@ -51,13 +51,6 @@ class Watcher(BaseCallbackHandler):
         self._reply_ids: set[str] = set()
         self._parts: set[tuple[UUID, object]] = set()
         self._waits: dict[UUID, Pending[Any]] = {}
-
-    # LangChain has a model stream, even under invoke, for a handler that has these two methods.
-    def tap_output_iter(self, run_id: UUID, output: Iterator[T]) -> Iterator[T]:
-        return output
-
-    def tap_output_aiter(self, run_id: UUID, output: AsyncIterator[T]) -> AsyncIterator[T]:
-        return output
 
     def _check(self) -> None:
         if self._run.stopped:
@@ -182,11 +175,21 @@ class Watcher(BaseCallbackHandler):
         self._live.sent.append(self._run.update(partial(_show_first_result, result)))
 
 
+class StreamingWatcher(Watcher):
+    """LangChain has a model stream, even under invoke, for a handler that has these two methods."""
+
+    def tap_output_iter(self, run_id: UUID, output: Iterator[T]) -> Iterator[T]:
+        return output
+
+    def tap_output_aiter(self, run_id: UUID, output: AsyncIterator[T]) -> AsyncIterator[T]:
+        return output
+
+
 def _show_first_result(result: Message, state: AppState) -> None:
     """A later one is left to the saver, whose records may quote the first."""
     record = find_call(state, result.tool_results[0].tool_use_id)
     if record is not None and record.result is None:
-        show(state, result)
+        put_message(state, result)
 
 
 class Waiter(AsyncCallbackHandler):

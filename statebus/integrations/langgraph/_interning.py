@@ -8,7 +8,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from statebus import AppState, ImmutableState, Message
 from statebus.errors import InvalidValueError
-from statebus.integrations.kit import find_call, hollow, show
+from statebus.integrations.kit import find_call, put_message, strip_content
 from statebus.integrations.langgraph._reading import FORMS, Reader, identity_of
 from statebus.integrations.langgraph._records import (
     BODY,
@@ -148,7 +148,7 @@ class Interner(Reader):
                 content=after.replace(error_type=outcome, call_key=before.call_key)
             )
         self._has_edited |= old is not None
-        return built, show(self.state, built)
+        return built, put_message(self.state, built)
 
     def _update_family(
         self, message: BaseMessage, ref: Ref, old: Message | None, view: Message
@@ -226,7 +226,7 @@ class Interner(Reader):
         if view is None or FORMS.get(form) is not type(value):
             return self.serde.dumps_typed(value), None
         data = value if type(value) is dict else value.model_dump(exclude_defaults=True)
-        return self.serde.dumps_typed(hollow(data, view)), form
+        return self.serde.dumps_typed(strip_content(data, view)), form
 
     def _store(self, message: BaseMessage, body: Body) -> Ref:
         """Equal bytes find a version that did not compare equal, such as one a guard changed."""

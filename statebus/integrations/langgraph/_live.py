@@ -1,12 +1,11 @@
 """A graph whose runs are turns of a session. Every way to run one ends in stream or astream."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import aclosing, closing, contextmanager, suppress
 from functools import cache
 from typing import Any, ClassVar, TypeVar, cast
 
-import anyio
 from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager
 from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_config
@@ -17,62 +16,66 @@ from langgraph.types import StateSnapshot
 from statebus import ImmutableState, StateBus
 from statebus.errors import InvalidValueError, MisuseError, ReentrantError, SetupError
 from statebus.integrations.kit import Pending, Target, connect
-from statebus.integrations.langgraph._callbacks import Stopped, Waiter, Watcher
+from statebus.integrations.langgraph._callbacks import Stopped, StreamingWatcher, Waiter, Watcher
 from statebus.integrations.langgraph._reading import config_of
 from statebus.integrations.langgraph._records import MESSAGES
+from statebus.integrations.langgraph._relay import Relay
 from statebus.integrations.langgraph._resuming import Start, find_start, input_for
 from statebus.integrations.langgraph._run import LIVE, LiveRun
 from statebus.integrations.langgraph._saver import StateBusSaver
 
 Graph = TypeVar("Graph", bound=Pregel[Any, Any, Any, Any])
 
-#: Seconds in which a stream that its reader has left is expected to be closed.
-_CLOSING = 1.0
 
-
-def live(graph: Graph, target: Target | StateBusSaver) -> Graph:
+def live(graph: Graph, target: Target | StateBusSaver, *, stream: bool = True) -> Graph:
     """Return a copy of a compiled graph that keeps its threads in ``target``, and runs in the open.
 
         agent = live(create_agent(model, tools), "chat.db")
 
     Each run takes its session's turn, and shows its tokens, tools and approvals there. After Stop
-    it raises LangGraph's ``GraphDrained``.
+    it raises LangGraph's ``GraphDrained``. So that viewers see tokens, models stream under ``invoke``
+    too, unless ``stream`` is false.
     """
     if not isinstance(graph, Pregel):
         raise InvalidValueError(f"live() takes a compiled graph, got {type(graph).__name__}")
     own = graph.checkpointer
     if isinstance(target, StateBusSaver):
         saver = target
-    elif isinstance(own, StateBusSaver) and own.link is connect(target):
+    elif isinstance(own, StateBusSaver) and own._link is connect(target):
         saver = own
     else:
         saver = StateBusSaver(target)
     if own is not None and own is not saver:
         raise SetupError("live() keeps the graph's checkpoints; compile it with no checkpointer")
-    if not saver.shows_transcript:
+    if not saver._shows_transcript:
         raise SetupError(
             "live() stores messages as plain text, which would bypass this saver's serde; "
             "compile the graph with the saver and use it without live()"
         )
     copy = graph.copy({"checkpointer": saver})
-    if not isinstance(copy, _LiveGraph):
-        copy.__class__ = _live_class(type(graph))
+    plain = graph._plain_class if isinstance(graph, _LiveGraph) else type(graph)
+    copy.__class__ = _live_class(plain, StreamingWatcher if stream else Watcher)
     return copy
 
 
 @cache
-def _live_class(kind: type) -> type[Any]:
-    return type(kind.__name__, (_LiveGraph, kind), {"__slots__": ()})
+def _live_class(plain: type, watcher: type[Watcher]) -> type[Any]:
+    """A graph's copies keep its class, and no attribute that LangGraph does not know."""
+    members = {"__slots__": (), "_plain_class": plain, "_watcher_class": watcher}
+    return type(plain.__name__, (_LiveGraph, plain), members)
 
 
 class _LiveGraph(Pregel[Any, Any, Any, Any]):
+    _plain_class: ClassVar[type]
+    _watcher_class: ClassVar[type[Watcher]]
+
     def stream(self, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
         stream: Callable[..., Any] = super().stream
         if _is_subgraph(address := _address(self, config)):
             yield from stream(input, config, **options)
             return
         call = _Call(self, address, options, None)
-        if _Relay.on_this_loop(call.key):
+        if Relay.on_this_loop(call.key):
             raise ReentrantError(
                 "a sync run would block the event loop that an async run of its thread needs; "
                 "use ainvoke or astream"
@@ -91,7 +94,7 @@ class _LiveGraph(Pregel[Any, Any, Any, Any]):
                 async for chunk in chunks:
                     yield chunk
             return
-        relay = _Relay()
+        relay = Relay()
         call = _Call(self, address, options, relay.stop)
         await relay.register(call.key)
 
@@ -143,7 +146,8 @@ class _Call:
             raise InvalidValueError('a live graph stores each step; leave out durability="exit"')
         if not isinstance(graph.checkpointer, StateBusSaver):
             raise MisuseError("this live graph has been given another checkpointer")
-        self._saver, self._link = graph.checkpointer, graph.checkpointer.link
+        self._saver, self._link = graph.checkpointer, graph.checkpointer._link
+        self._watcher_class = graph._watcher_class
         self._thread_id = address["thread_id"]
         self._start = Start(address.get("checkpoint_id"), [], is_chosen=True)
         run = self._link.run(self._saver.session_id(self._thread_id), on_stop=on_stop)
@@ -176,7 +180,7 @@ class _Call:
         return self._link.call(prepare)
 
     def _config(self, given: Any, state: ImmutableState, is_async: bool) -> RunnableConfig:
-        watcher = Watcher(self._link, self.live, state)
+        watcher = self._watcher_class(self._link, self.live, state)
         handlers: list[BaseCallbackHandler] = [Waiter(watcher), watcher] if is_async else [watcher]
         given = given or {}
         callbacks = given.get("callbacks")
@@ -200,91 +204,3 @@ class _Call:
             if self.live.run.stopped or isinstance(error, Stopped):
                 raise GraphDrained("stopped") from None
             raise
-
-
-class _Relay:
-    """Runs a graph in a task of its own, so that Stop cancels the graph and not its caller."""
-
-    _END = object()
-    #: The relays of each session that have not ended. Each loop has its own.
-    _open: ClassVar[dict[Hashable, list["_Relay"]]] = {}
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._queue: asyncio.Queue[Any] = asyncio.Queue()
-        self._can_stop = self._is_cancelled = False
-        self._reader: asyncio.Task[Any] | None = None
-        self._closed = asyncio.Event()
-
-    @classmethod
-    def on_this_loop(cls, session: Hashable) -> list["_Relay"]:
-        try:
-            return cls._open.get((asyncio.get_running_loop(), session), [])
-        except RuntimeError:
-            return []
-
-    async def register(self, session: Hashable) -> None:
-        """Refuse to wait for a run whose stream this very task has stopped reading."""
-        self._key = self._loop, session
-        for other in list(self.on_this_loop(session)):
-            if other._reader is asyncio.current_task():
-                # After a `break`, the loop closes the stream a moment later.
-                with anyio.move_on_after(_CLOSING):
-                    await other._closed.wait()
-                if not (other._closed.is_set() or other._task.done()):
-                    raise ReentrantError(
-                        "a run inside the loop over another run of its thread would wait on it; "
-                        "finish or close that stream first"
-                    )
-
-    def stop(self) -> None:
-        with suppress(RuntimeError):  # The caller's loop has closed.
-            self._loop.call_soon_threadsafe(self._stop)
-
-    def _stop(self) -> None:
-        if self._can_stop:
-            self._cancel()
-
-    def _cancel(self) -> None:
-        """A second cancellation would cut short the writes that the graph waits for as it ends."""
-        if not self._is_cancelled:
-            self._is_cancelled = True
-            self._task.cancel()
-
-    @contextmanager
-    def stoppable(self) -> Iterator[None]:
-        self._can_stop = True
-        try:
-            yield
-        finally:
-            self._can_stop = False
-
-    async def send(self, chunk: Any) -> None:
-        """Return once the caller wants the next, as a ``yield`` would."""
-        self._queue.put_nowait(chunk)
-        await self._queue.join()
-
-    def _end(self, task: object) -> None:
-        self._open[self._key].remove(self)
-        if not self._open[self._key]:
-            del self._open[self._key]
-        self._queue.put_nowait(self._END)
-
-    async def receive(self, run: Callable[[], Any]) -> Any:
-        task = self._task = asyncio.create_task(run())
-        self._open.setdefault(self._key, []).append(self)
-        task.add_done_callback(self._end)
-        try:
-            while (chunk := await self._queue.get()) is not self._END:
-                self._reader = asyncio.current_task()
-                yield chunk
-                self._reader = None
-                self._queue.task_done()
-            task.result()
-        finally:
-            self._closed.set()
-            task.add_done_callback(lambda task: task.cancelled() or task.exception())
-            if not task.done():
-                self._cancel()
-                with anyio.CancelScope(shield=True):
-                    await asyncio.wait([task])

@@ -18,7 +18,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 
 from statebus import Message
 from statebus.errors import NotFoundError
-from statebus.integrations.kit import fill
+from statebus.integrations.kit import restore_content
 from statebus.integrations.langgraph._records import (
     BODY,
     CHECKPOINT,
@@ -221,7 +221,7 @@ class Reader:
         if body.form is None:
             return data
         # The app may have removed the view, and the message's text with it.
-        return FORMS[body.form](**fill(data, view or Message.user(MARK)))
+        return FORMS[body.form](**restore_content(data, view or Message.user(MARK)))
 
 
 def _marked(ref: Ref, view: Message | None) -> Any:

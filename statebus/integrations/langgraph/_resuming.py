@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from statebus import AppState, ImmutableState, Message, Session, ToolCall, thaw
 from statebus.errors import MisuseError
-from statebus.integrations.kit import find_call, paired, show
+from statebus.integrations.kit import arrange_for_model, find_call, put_message
 from statebus.integrations.langgraph._calls import is_batch, is_single
 from statebus.integrations.langgraph._reading import Reader
 from statebus.integrations.langgraph._records import ASKED, CHECKPOINT, MESSAGES, place_of, unpack
@@ -111,7 +111,11 @@ async def _with_transcript(
     elif not later:
         return given
     ids = {message.id for message in map(as_message, new) if message}
-    views = [view for view in paired(await session.load_attachments(later)) if view.id not in ids]
+    views = [
+        view
+        for view in arrange_for_model(await session.load_attachments(later))
+        if view.id not in ids
+    ]
     lacking: list[BaseMessage] = []
     for view in views:
         is_split = any(message.id == view.id for message in lacking[-1:])
@@ -159,7 +163,7 @@ def _results(state: AppState, call_ids: Iterable[str], is_past: bool) -> list[Ba
         record = None if is_past else find_call(state, call_id)
         view = state.find_message(record.result_message_id or "-") if record else None
         if record and record.result is None:
-            view = show(
+            view = put_message(
                 state, Message.tool_result(record.call, _NOT_RUN, True, error_type="not_run")
             )
         if view is None:

@@ -9,7 +9,7 @@ from langgraph.types import Interrupt
 
 from statebus import AppState, Message, StateBus, ToolUseBlock, thaw
 from statebus.errors import RefusedError
-from statebus.integrations.kit import Pending, Run, find_call, show
+from statebus.integrations.kit import Pending, Run, find_call, put_message
 from statebus.integrations.langgraph._calls import calls_in
 from statebus.integrations.langgraph._interning import Shown
 from statebus.integrations.langgraph._records import ASKED, pack
@@ -121,7 +121,7 @@ class LiveRun:
         def try_out(state: AppState) -> None:
             """Approving with arguments applies the deny rules, those of the bus too."""
             message = Message.assistant(ToolUseBlock(name, json_of(given)))
-            (changed,) = show(state, message).tool_calls
+            (changed,) = put_message(state, message).tool_calls
             state.approve(changed, input=changed.input)
             raise _Undo
 

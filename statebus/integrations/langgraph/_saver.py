@@ -45,11 +45,11 @@ class StateBusSaver(BaseCheckpointSaver[int]):
 
     def __init__(self, target: Target, *, serde: SerializerProtocol | None = None) -> None:
         super().__init__(serde=serde)
-        self.link = connect(target)
+        self._link = connect(target)
         self._threads = Threads()
 
     @property
-    def shows_transcript(self) -> bool:
+    def _shows_transcript(self) -> bool:
         return type(self.serde) is JsonPlusSerializer
 
     @staticmethod
@@ -57,11 +57,15 @@ class StateBusSaver(BaseCheckpointSaver[int]):
         """Return the id of a thread's session: its own, unless no session can have that."""
         return session_id_of(thread_id)
 
+    def close(self) -> None:
+        """Close the bus, unless the app opened it. A path or a URL opens again when it is used."""
+        self._link.close()
+
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return self.link.call(self._get, config).result()
+        return self._link.call(self._get, config).result()
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        return await self.link.call(self._get, config)
+        return await self._link.call(self._get, config)
 
     def list(
         self,
@@ -71,7 +75,7 @@ class StateBusSaver(BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> Iterator[CheckpointTuple]:
-        for found in self.link.call(self._search, config, filter, before, limit).result():
+        for found in self._link.call(self._search, config, filter, before, limit).result():
             if checkpoint := self.get_tuple(found):
                 yield checkpoint
 
@@ -83,7 +87,7 @@ class StateBusSaver(BaseCheckpointSaver[int]):
         before: RunnableConfig | None = None,
         limit: int | None = None,
     ) -> AsyncIterator[CheckpointTuple]:
-        for found in await self.link.call(self._search, config, filter, before, limit):
+        for found in await self._link.call(self._search, config, filter, before, limit):
             if checkpoint := await self.aget_tuple(found):
                 yield checkpoint
 
@@ -94,7 +98,7 @@ class StateBusSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return self.link.call(self._put, config, checkpoint, metadata, new_versions).result()
+        return self._link.call(self._put, config, checkpoint, metadata, new_versions).result()
 
     async def aput(
         self,
@@ -103,7 +107,7 @@ class StateBusSaver(BaseCheckpointSaver[int]):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        return await self.link.call(self._put, config, checkpoint, metadata, new_versions)
+        return await self._link.call(self._put, config, checkpoint, metadata, new_versions)
 
     def put_writes(
         self,
@@ -112,7 +116,7 @@ class StateBusSaver(BaseCheckpointSaver[int]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        self.link.call(self._put_writes, config, [*writes], (task_id, task_path)).result()
+        self._link.call(self._put_writes, config, [*writes], (task_id, task_path)).result()
 
     async def aput_writes(
         self,
@@ -121,31 +125,31 @@ class StateBusSaver(BaseCheckpointSaver[int]):
         task_id: str,
         task_path: str = "",
     ) -> None:
-        await self.link.call(self._put_writes, config, [*writes], (task_id, task_path))
+        await self._link.call(self._put_writes, config, [*writes], (task_id, task_path))
 
     def get_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return self.link.call(self._history, config, channels).result()
+        return self._link.call(self._history, config, channels).result()
 
     async def aget_delta_channel_history(
         self, *, config: RunnableConfig, channels: Sequence[str]
     ) -> Mapping[str, DeltaChannelHistory]:
-        return await self.link.call(self._history, config, channels)
+        return await self._link.call(self._history, config, channels)
 
     def delete_thread(self, thread_id: str) -> None:
         """Delete the thread's whole session."""
-        self.link.call(_delete, thread_id).result()
+        self._link.call(_delete, thread_id).result()
 
     async def adelete_thread(self, thread_id: str) -> None:
-        await self.link.call(_delete, thread_id)
+        await self._link.call(_delete, thread_id)
 
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         """Fork the thread's session. The target must be new."""
-        self.link.call(_copy, source_thread_id, target_thread_id).result()
+        self._link.call(_copy, source_thread_id, target_thread_id).result()
 
     async def acopy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
-        await self.link.call(_copy, source_thread_id, target_thread_id)
+        await self._link.call(_copy, source_thread_id, target_thread_id)
 
     def prune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
         """Keep each namespace's last checkpoint and the transcript, or ``delete`` the sessions."""
@@ -156,10 +160,10 @@ class StateBusSaver(BaseCheckpointSaver[int]):
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
         """Delete the checkpoints of these runs. This reads those of every session."""
-        self.link.call(self._delete_runs, _ids(run_ids, "run_ids")).result()
+        self._link.call(self._delete_runs, _ids(run_ids, "run_ids")).result()
 
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
-        await self.link.call(self._delete_runs, _ids(run_ids, "run_ids"))
+        await self._link.call(self._delete_runs, _ids(run_ids, "run_ids"))
 
     async def _read(self, bus: StateBus, thread_id: object, read: Callable[[Reader], T]) -> T:
         session = bus.session(session_id_of(thread_id))
@@ -266,7 +270,7 @@ class StateBusSaver(BaseCheckpointSaver[int]):
         thread_id, namespace, live = _address(config)
         parent_id = get_checkpoint_id(config)
         facts = get_serializable_checkpoint_metadata(config, metadata)
-        shows, moves = self.shows_transcript and not namespace, not (live and live.is_rewound)
+        shows, moves = self._shows_transcript and not namespace, not (live and live.is_rewound)
 
         def write(writer: Writer) -> builtins.list[Waiting]:
             key = writer.put(namespace, parent_id, checkpoint, facts, new_versions, shows, moves)
@@ -295,7 +299,7 @@ class StateBusSaver(BaseCheckpointSaver[int]):
     ) -> None:
         thread_id, namespace, live = _address(config)
         id = config["configurable"]["checkpoint_id"]
-        shows = self.shows_transcript and not namespace
+        shows = self._shows_transcript and not namespace
         session = bus.session(session_id_of(thread_id))
 
         def write(writer: Writer) -> None:
@@ -322,7 +326,7 @@ class StateBusSaver(BaseCheckpointSaver[int]):
                 else:
                     await self._prune(bus, thread_id, Pruner.all_but_latest)
 
-        return self.link.call(prune)
+        return self._link.call(prune)
 
     async def _delete_runs(self, bus: StateBus, run_ids: set[str]) -> None:
         for thread_id in await _thread_ids(bus) if run_ids else ():

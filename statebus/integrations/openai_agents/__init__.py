@@ -18,8 +18,8 @@ def live(runner: Any, target: Target, *, stream: bool = True) -> "LiveRunner":
 
         result = await live(Runner, "chat.db").run(agent, "Hello", session_id="alice")
 
-    ``target`` is a path, a URL or a bus. Pass ``stream=False`` for a model that cannot stream, and
-    viewers get whole replies from ``run`` and ``run_sync``.
+    ``target`` is a path, a URL, a store or a bus. Pass ``stream=False`` for a model that cannot
+    stream, and viewers get whole replies from ``run`` and ``run_sync``.
     """
     try:
         import agents  # noqa: F401

@@ -12,7 +12,7 @@ from typing import Any
 
 from statebus import AppState, ImmutableState, Message, Source, ToolCall, Turn, Usage
 from statebus.formats.openai_responses import from_item
-from statebus.integrations.kit import Run, RunReply, find_call, show
+from statebus.integrations.kit import Run, RunReply, find_call, put_message
 from statebus.integrations.openai_agents._history import (
     AGENT,
     MAX_BYTES,
@@ -174,7 +174,7 @@ class Ledger:
 
     async def add_result(self, item: Item, is_error: bool) -> None:
         message = _result_of(item, "error" if is_error else None)
-        stored = await self.run.update(lambda state: show(state, message))
+        stored = await self.run.update(lambda state: put_message(state, message))
         self._early.append(_Early(item, stored.id))
         self._compare([item], stored)
 
@@ -210,7 +210,7 @@ class Ledger:
         reply, self._reply = self.reply(response.source), None
         stored = [await reply.end(first.replace(usage=response.usage, stop_reason="completed"))]
         if others:
-            stored += await self.run.update(lambda state: [show(state, m) for m in others])
+            stored += await self.run.update(lambda state: [put_message(state, m) for m in others])
         for items, message in zip(groups, stored, strict=False):
             if message is not None:
                 self._early += [_Early(item, message.id) for item in items]
@@ -268,7 +268,9 @@ class Ledger:
                     output = json.dumps({"assistant": agent})
                     _add(state, {"type": _OUTPUTS[0], "call_id": call.id, "output": output})
                 for call in unanswered[1:]:
-                    show(state, Message.tool_result(call, NOT_RUN, True, error_type="not_run"))
+                    put_message(
+                        state, Message.tool_result(call, NOT_RUN, True, error_type="not_run")
+                    )
                 return
             for message in step:
                 if kept := [e.item for e in early if e.message_id == message.id and e.saved]:
@@ -325,7 +327,7 @@ def _add(state: AppState, item: Item) -> Message:
         return add_item(state, item)
     # A call that was asked about, and has an output with no start, was rejected in the SDK's way.
     is_rejected = record.status in ("asking", "allowed")
-    return show(state, _result_of(item, "denied" if is_rejected else None))
+    return put_message(state, _result_of(item, "denied" if is_rejected else None))
 
 
 def _rewrite(state: AppState, message_id: str, items: list[Item]) -> Message:
@@ -333,7 +335,9 @@ def _rewrite(state: AppState, message_id: str, items: list[Item]) -> Message:
     new = messages_of(items)
     if len(new) != 1 or new[0].role != old.role:
         return old
-    return show(state, old.replace(content=new[0].content, extra={**old.extra, **new[0].extra}))
+    return put_message(
+        state, old.replace(content=new[0].content, extra={**old.extra, **new[0].extra})
+    )
 
 
 def _note_order(state: AppState, ids: list[str]) -> None:

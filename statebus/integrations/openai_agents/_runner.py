@@ -70,7 +70,7 @@ class LiveRunner:
         return LiveStream(self._starter(starting_agent, input, session_id, options))
 
     def close(self) -> None:
-        """Close the bus that was opened for a path or a URL. A later run opens it again."""
+        """Close the bus, unless the app opened it. A path or a URL opens again when it is used."""
         self._link.close()
 
     def _starter(

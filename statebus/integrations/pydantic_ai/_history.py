@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_ai import messages as ai
 
 from statebus import AppState, ImmutableState, Session
-from statebus.integrations.kit import paired
+from statebus.integrations.kit import arrange_for_model
 from statebus.integrations.pydantic_ai import _records as records
 from statebus.integrations.pydantic_ai._files import from_transcript
 from statebus.integrations.pydantic_ai._records import Entry, View
@@ -171,7 +171,7 @@ def unanswered(messages: Sequence[ai.ModelMessage]) -> list[str]:
 
 async def _views_in(session: Session, state: ImmutableState) -> dict[str, View]:
     views, counts = {}, Counter[str]()
-    for message in paired(state.messages):
+    for message in arrange_for_model(state.messages):
         key = f"{message.id}#{counts[message.id]}" if counts[message.id] else message.id
         counts[message.id] += 1
         views[key] = View(key, await from_transcript(session, message))

@@ -15,7 +15,7 @@ from pydantic_ai import messages as ai
 from pydantic_core import PydanticSerializationError
 
 from statebus import Message, thaw
-from statebus.integrations.kit import fill, hollow
+from statebus.integrations.kit import restore_content, strip_content
 from statebus.integrations.pydantic_ai._views import (
     NATIVE_CALL,
     NATIVE_RESULT,
@@ -118,9 +118,11 @@ def skeleton(dumped: bytes, views: Sequence[View | None]) -> tuple[Any, dict[str
                 del part[field]
     if data["kind"] == "request":
         parts = zip(data["parts"], views, strict=True)
-        data["parts"] = [hollow(part, view.message) if view else part for part, view in parts]
+        data["parts"] = [
+            strip_content(part, view.message) if view else part for part, view in parts
+        ]
     elif views[0]:
-        data["parts"] = hollow(data["parts"], views[0].message)
+        data["parts"] = strip_content(data["parts"], views[0].message)
     return data, shared
 
 
@@ -132,7 +134,7 @@ def restore(
     if key := data.get("instructions"):
         data["instructions"] = records[key].decode() if key in records else None
     data["parts"] = [
-        dict(_native_content(part, view)) | fill(part, view.message) if view else part
+        dict(_native_content(part, view)) | restore_content(part, view.message) if view else part
         for part, view in _with_views(data, views)
     ]
     (message,) = ai.ModelMessagesTypeAdapter.validate_json(json.dumps([data]))

@@ -11,7 +11,7 @@ from pydantic_ai import messages as ai
 
 from statebus import AppState, Message, StateBus, ToolUseBlock
 from statebus.errors import RefusedError, ToolStateError
-from statebus.integrations.kit import Link, find_call, show
+from statebus.integrations.kit import Link, find_call, put_message
 from statebus.integrations.pydantic_ai._given import additions
 from statebus.integrations.pydantic_ai._history import trailing_parts, unanswered
 from statebus.integrations.pydantic_ai._internals import mark_paused, only_compacts, recall_tools
@@ -147,4 +147,4 @@ def _give_up(state: AppState, call_ids: Sequence[str]) -> None:
             why, text = (
                 ("interrupted", _INTERRUPTED) if record.started_at else ("not_run", _NOT_RUN)
             )
-            show(state, Message.tool_result(record.call, text, True, error_type=why))
+            put_message(state, Message.tool_result(record.call, text, True, error_type=why))

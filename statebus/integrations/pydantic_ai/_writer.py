@@ -13,7 +13,7 @@ from pydantic_ai import messages as ai
 
 from statebus import Message, Source
 from statebus.errors import StateBusError
-from statebus.integrations.kit import Run, RunReply, show
+from statebus.integrations.kit import Run, RunReply, put_message
 from statebus.integrations.pydantic_ai._files import for_transcript, from_transcript
 from statebus.integrations.pydantic_ai._history import History, last_response, trailing_parts
 from statebus.integrations.pydantic_ai._records import View
@@ -144,7 +144,9 @@ class Writer:
         if not self.history.knows(piece):
             view = view_of(piece)
             view = view and view.replace(source=source or view.source, usage=None)
-            await self._put(piece, view, lambda it: self.run.update(lambda state: show(state, it)))
+            await self._put(
+                piece, view, lambda it: self.run.update(lambda state: put_message(state, it))
+            )
 
     async def _put(
         self, piece: Piece, view: Message | None, store: Callable[[Message], Any]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from statebus import AppState, ImageBlock, Message, ThinkingBlock, ToolResultBlock, ToolUseBlock
-from statebus.integrations.kit import fill, hollow, paired
+from statebus.integrations.kit import arrange_for_model, restore_content, strip_content
 
 WORDS = st.sampled_from(["", "text", "content", "args", "$quote", "itself", "[1]", "{}"])
 DATA = st.recursive(
@@ -20,7 +20,9 @@ def test_any_data_comes_back_exactly_through_json(data, texts, input):
     reply = Message.assistant([*texts, ToolUseBlock("f", input)])
     for message in reply, Message.tool_result("c", json.dumps(data)):
         whole = {"content": data, "args": input, "text": texts}
-        assert repr(fill(json.loads(json.dumps(hollow(whole, message))), message)) == repr(whole)
+        assert repr(
+            restore_content(json.loads(json.dumps(strip_content(whole, message))), message)
+        ) == repr(whole)
 
 
 def test_each_kind_of_content_is_left_out():
@@ -32,15 +34,20 @@ def test_each_kind_of_content_is_left_out():
         {"args": {"city": "Oslo"}, "arguments": '{"city": "Oslo"}'},
     ]
     result, output = Message.tool_result("c", {"at": "Oslo"}), {"output": {"at": "Oslo"}}
-    assert "Oslo" not in repr([hollow(data, reply), hollow(output, result)])
-    assert fill(hollow(data, reply), reply) == data
+    assert "Oslo" not in repr([strip_content(data, reply), strip_content(output, result)])
+    assert restore_content(strip_content(data, reply), reply) == data
 
 
 def test_an_edit_reaches_the_content_and_nothing_else():
     message = Message.assistant([ThinkingBlock("Hm"), "text", ToolUseBlock("f", id="c")])
-    data = hollow({"type": "text", "text": "text", "thinking": "Hm", "args": {}}, message)
+    data = strip_content({"type": "text", "text": "text", "thinking": "Hm", "args": {}}, message)
     edited = Message.assistant(["***", ToolUseBlock("f", {"n": 1}, id="c")])
-    assert fill(data, edited) == {"type": "text", "text": "***", "thinking": "", "args": {"n": 1}}
+    assert restore_content(data, edited) == {
+        "type": "text",
+        "text": "***",
+        "thinking": "",
+        "args": {"n": 1},
+    }
 
 
 def test_results_follow_their_calls_and_a_cut_message_can_be_found():
@@ -51,7 +58,7 @@ def test_results_follow_their_calls_and_a_cut_message_can_be_found():
         Message.user([ToolResultBlock("2", "two"), ToolResultBlock("1", "one")], id="both"),
     ):
         state.add_message(message)
-    shape = [(m.id, [r.text for r in m.tool_results]) for m in paired(state.messages)]
+    shape = [(m.id, [r.text for r in m.tool_results]) for m in arrange_for_model(state.messages)]
     assert shape == [("calls", []), ("both", ["two"]), ("both", ["one"]), ("aside", [])]
     state.rewind("calls")
     assert (state.find_message("aside").text, state.find_message("none")) == ("Meanwhile", None)
@@ -60,7 +67,7 @@ def test_results_follow_their_calls_and_a_cut_message_can_be_found():
 def test_an_edit_of_a_calls_input_replaces_its_quoted_arguments():
     call = ToolUseBlock("pay").with_arguments('{"amount":1}')
     message = Message.assistant([call])
-    kept = hollow({"args": '{"amount":1}'}, message)
+    kept = strip_content({"args": '{"amount":1}'}, message)
     edited = message.replace(content=[call.replace(input={"amount": 2})])
-    assert fill(kept, message) == {"args": '{"amount":1}'}
-    assert fill(kept, edited) == {"args": '{"amount": 2}'}
+    assert restore_content(kept, message) == {"args": '{"amount":1}'}
+    assert restore_content(kept, edited) == {"args": '{"amount": 2}'}

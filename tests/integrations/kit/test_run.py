@@ -27,7 +27,7 @@ from statebus.errors import (
     TurnLostError,
 )
 from statebus.events import ToolExecuted, TurnEnded
-from statebus.integrations.kit import Run, connect, find_call, show
+from statebus.integrations.kit import connect, find_call, put_message
 from statebus.plugins import Worker
 
 pytestmark = pytest.mark.anyio
@@ -59,7 +59,7 @@ async def test_one_thread_opens_a_turn_and_another_closes_it(link, bus):
     run, session = link.run("a"), bus.session("a")
     state = await in_thread(lambda: run.open().result())
     assert state.turn_id == (await session.snapshot()).turn_id is not None
-    run.update(lambda state: show(state, Message.user("Hi")))
+    run.update(lambda state: put_message(state, Message.user("Hi")))
     await run.close(ValueError("no good"))
     await run.close()
     assert await outcomes(session) == [("error", "ValueError: no good")]
@@ -135,7 +135,7 @@ async def test_a_reply_ends_with_the_given_message_and_a_record_in_one_commit(li
             [ThinkingBlock("Hm", "sig"), "One moment.", PAY], usage=Usage(3, 2)
         )
         before = await link.call(appends)
-        stored = await reply.end(whole, lambda state, m: state.set_record("m", b"x", [m.id]))
+        stored = await reply.end(whole, then=lambda state, m: state.set_record("m", b"x", [m.id]))
         assert await link.call(appends) - before <= 2  # The last piece may have been waiting.
     state = await session.snapshot()
     assert list(state.messages) == [stored]
@@ -194,7 +194,7 @@ def test_guards_see_streamed_and_held_replies():
         kept, replies = [], [run.reply() for _ in range(4)]
         for reply in replies[3], replies[0]:
             with pytest.raises(RefusedError):
-                reply.end(Message.assistant("forbidden"), lambda *a: kept.append(a)).result()
+                reply.end(Message.assistant("forbidden"), then=lambda *a: kept.append(a)).result()
         for reply in replies[2], replies[1]:
             assert reply.end(Message.assistant("a secret")).result().text == "a ***"
         assert (kept, said(bus.session("a").snapshot())) == ([], [("a ***", False)] * 2)
@@ -259,11 +259,11 @@ async def test_rules_can_be_checked_before_a_start(link, bus):
 
 
 @pytest.mark.embedded
-async def test_show_finds_a_place_for_what_the_rules_refuse(bus):
+async def test_put_message_finds_a_place_for_what_the_rules_refuse(bus):
     session = bus.session("a")
 
     async def shown(message):
-        return await session.update(lambda state: show(state, message))
+        return await session.update(lambda state: put_message(state, message))
 
     question = await shown(Message.user("Hi", id="q"))
     assert await shown(Message.user("Hi", id="q")) == question
@@ -287,7 +287,7 @@ async def test_a_run_joins_the_turn_that_it_is_in_even_from_another_bus(link, bu
     session = bus.session("a")
     async with session.turn() as turn:
         async with link.run("a") as run:
-            assert run.joined and Run.current() is run
+            assert run.joined
             assert not link.run("b").joined
             with pytest.raises(ReentrantError, match="session of its own"):
                 link.run("a")
@@ -298,7 +298,6 @@ async def test_a_run_joins_the_turn_that_it_is_in_even_from_another_bus(link, bu
                 run.reply().end(Message.assistant("Thread")).result()
 
         await in_thread(from_a_thread)
-        assert Run.current() is None
         assert (await session.snapshot()).turn_id == turn.id
     assert not link.run("a").joined
     assert said(await session.snapshot()) == [("Inside", False), ("Thread", False)]
@@ -352,7 +351,7 @@ async def test_a_call_that_uses_its_own_run_is_refused_rather_than_left_to_wait(
     async with link.run("a") as run:
 
         async def nested(turn):
-            await run.update(lambda state: show(state, Message.user("Hi")))
+            await run.update(lambda state: put_message(state, Message.user("Hi")))
 
         with pytest.raises(ReentrantError, match="use its turn"):
             await run.call(nested)
@@ -386,7 +385,7 @@ async def test_a_reply_ends_with_an_assistant_message(link):
 async def test_an_ask_rule_holds_back_an_outside_call(link, bus):
     await bus.session("a").set_permissions(mode="ask")
     async with link.run("a") as run:
-        run.update(lambda state: show(state, Message.assistant([PAY])))
+        run.update(lambda state: put_message(state, Message.assistant([PAY])))
         record = await run.ask_tool("c1", outside=True)
         assert record.status == "asking"
         await bus.session("a").approve(record.call)

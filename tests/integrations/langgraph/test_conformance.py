@@ -13,7 +13,7 @@ async def test_the_saver_passes_every_conformance_test(durable):
         try:
             yield saver
         finally:
-            saver.link.close()
+            saver.close()
 
     results = (await conformance.validate(make)).results.values()
     assert [failure for result in results for failure in result.failures] == []

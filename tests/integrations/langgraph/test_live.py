@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Annotated
+from unittest import mock
 
 import pytest
 
@@ -24,6 +25,7 @@ from pydantic import BaseModel
 from statebus import ImageBlock, Message, Permissions, Plugin, Rule, StateBus, Usage, guard
 from statebus.errors import InvalidValueError, MisuseError, ReentrantError, RefusedError, SetupError
 from statebus.events import ReplyDelta, TurnEnded
+from statebus.integrations.kit import RunReply
 from statebus.integrations.langgraph import live
 from tests.integrations.langgraph.driver import ScriptedModel, agent_of, said, thread
 from tests.integrations.langgraph.support import (
@@ -428,7 +430,7 @@ def test_a_refused_reply_fails_the_run_before_its_tools(path, script, session, h
             run(graph, said("weather"), how)
         assert last(run(graph, said("Hi"), how)) == "You said Hi after 1 items."
     finally:
-        graph.checkpointer.link.close()
+        graph.checkpointer.close()
     assert not script.tool_runs and b"One moment" not in record_bytes(session)
 
 
@@ -470,12 +472,12 @@ def test_a_deny_rule_holds_for_the_call_that_really_runs(path, script, session, 
         agent.invoke(said("pay"), S)
         assert "a rule denies" in last(agent.invoke(Command(resume={"decisions": [edit]}), S))
     finally:
-        agent.checkpointer.link.close()
+        agent.checkpointer.close()
     assert not script.tool_runs and len(texts(session)) == 4
 
 
 def test_a_run_inside_the_loop_over_an_async_stream_is_refused(agent, session, monkeypatch):
-    monkeypatch.setattr("statebus.integrations.langgraph._live._CLOSING", 0.01)
+    monkeypatch.setattr("statebus.integrations.langgraph._relay._CLOSING", 0.01)
 
     async def main():
         async for chunk in agent.astream(said("pay"), S):
@@ -540,3 +542,11 @@ def test_a_human_message_that_a_node_wrote_does_not_start_a_new_run(path):
     graph.invoke(said("a"), S)
     assert [m.text for m in graph.invoke(None, S)["messages"]] == ["a", "Try harder"]
     assert tries == [1, 1]
+
+
+def test_streaming_can_be_turned_off_and_on_again(agent, path, session):
+    quiet = live(agent, path, stream=False).with_config(tags=["copy"])
+    for graph, streams in ((quiet, False), (live(quiet, path), True)):
+        with mock.patch.object(RunReply, "text") as text:
+            answer = last(graph.invoke(said("Hi"), S))
+        assert text.called == streams and texts(session)[-1] == answer

@@ -106,7 +106,7 @@ def test_every_checkpoint_is_as_with_langgraphs_own_saver(path, schema, story):
     ours, theirs = (line(schema, echo).compile(s) for s in (StateBusSaver(path), InMemorySaver()))
     story(ours), story(theirs)
     assert past(ours) == past(theirs)
-    ours.checkpointer.link.close()
+    ours.checkpointer.close()
     assert past(line(schema, echo).compile(StateBusSaver(path))) == past(theirs)
 
 
@@ -314,7 +314,7 @@ def test_nothing_is_stored_of_what_a_guard_refuses_or_redacts(path, session):
         say(graph, "My word is hunter2")
         assert asyncio.run(graph.ainvoke(said("on"), S))["messages"][0].text == "[hidden]"
     finally:
-        saver.link.close()
+        saver.close()
     assert "hunter2" not in whole_log(session) and "forbidden" not in whole_log(session)
 
 
