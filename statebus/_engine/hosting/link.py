@@ -22,10 +22,14 @@ from statebus._engine.session import Turn, enclosing_turn
 from statebus._engine.turn.turn import IfBusy
 from statebus.errors import ReentrantError, SetupError
 from statebus.stores import MemoryStore, Store, store_for
+from statebus.stores._url import ServerUrl
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 Source = str | os.PathLike[str] | Store | StateBus
+
+#: The options of a server's URL that choose a database. A store's repr leaves all options out.
+_PLACE_OPTIONS = ("db", "dbname", "host", "hostaddr", "port", "service")
 
 _links: weakref.WeakValueDictionary[Hashable, "Link"] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
@@ -39,7 +43,10 @@ def link_to(source: Source) -> "Link":
     key: Hashable = id(source)
     if not isinstance(source, Store | StateBus):
         store = store_for(source)
-        key, source = _place_of(store) or "memory", getattr(store, "_path", source)
+        if path := getattr(store, "_path", None):
+            key, source = _place_of(store), path
+        else:  # A URL's user and options count, as they may lead to other data.
+            key = "memory" if isinstance(store, MemoryStore) else os.fspath(source)
     with _lock:
         link = _links.get(key)
         if link is None:
@@ -51,7 +58,11 @@ def _place_of(store: Store) -> str | None:
     """Name where a store keeps its data, in the same words for every store object that does."""
     if isinstance(path := getattr(store, "_path", None), Path):
         return os.path.realpath(path)
-    return None if isinstance(store, MemoryStore) else repr(store)
+    if isinstance(store, MemoryStore):
+        return None
+    url = getattr(getattr(store, "_server", None), "url", None)
+    options = url.options if isinstance(url, ServerUrl) else {}
+    return f"{store!r} {[options.get(name) for name in _PLACE_OPTIONS]}"
 
 
 class Link:

@@ -11,6 +11,7 @@ import anyio
 import pytest
 
 from statebus import Message, StateBus, blocking
+from statebus._engine.hosting.link import _place_of
 from statebus.errors import MisuseError, NotFoundError, ReentrantError, SetupError, StoreError
 from statebus.integrations.kit import connect
 from statebus.stores import MemoryStore
@@ -152,3 +153,14 @@ def test_a_program_that_exits_in_a_run_ends_its_turn_and_keeps_its_text(postgres
 def test_a_missing_setting_does_not_give_a_store_in_memory():
     with pytest.raises(SetupError, match="None names no store"):
         connect(None)
+
+
+@pytest.mark.parametrize(
+    "driver, url",
+    [("redis", "redis://127.0.0.1:9?db="), ("psycopg", "postgresql://127.0.0.1:9?dbname=")],
+)
+def test_urls_that_differ_only_in_an_option_share_neither_bus_nor_turn(driver, url):
+    pytest.importorskip(driver)
+    one, other = connect(f"{url}1"), connect(f"{url}2")
+    assert one is connect(f"{url}1") and one is not other
+    assert _place_of(one._store) != _place_of(other._store)
