@@ -4,7 +4,7 @@ A `StateBus` here runs the async one on a thread of its own. Any other thread ma
 """
 
 from statebus.blocking._bridge import Cancelled
-from statebus.blocking._bus import StateBus
+from statebus.blocking._bus import StateBus, Subscriber
 from statebus.blocking._delivery import Subscription
 from statebus.blocking._runs import RunningTool, Worker, current_tool
 from statebus.blocking._session import Reply, Session, Turn
@@ -17,6 +17,7 @@ __all__ = [
     "Session",
     "StateBus",
     "Stream",
+    "Subscriber",
     "Subscription",
     "Turn",
     "Worker",

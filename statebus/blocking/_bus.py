@@ -42,7 +42,7 @@ class Options(TypedDict, total=False):
     upload_ttl: float
 
 
-class Durability(TypedDict, total=False):
+class SubscribeOptions(TypedDict, total=False):
     durable: str | None
     start: Literal["beginning", "now"]
     batch: bool
@@ -171,7 +171,7 @@ class StateBus:
         session_id: str | None = None,
         via: Via | None = None,
         buffer: int = 1024,
-        **durability: Unpack[Durability],
+        **options: Unpack[SubscribeOptions],
     ) -> Subscription: ...
     @overload
     def subscribe(
@@ -182,7 +182,7 @@ class StateBus:
         session_id: str | None = None,
         via: Via | None = None,
         buffer: int = 1024,
-        **durability: Unpack[Durability],
+        **options: Unpack[SubscribeOptions],
     ) -> Subscription: ...
     def subscribe(
         self,
@@ -192,7 +192,7 @@ class StateBus:
         session_id: str | None = None,
         via: Via | None = None,
         buffer: int = 1024,
-        **durability: Unpack[Durability],
+        **options: Unpack[SubscribeOptions],
     ) -> Subscription:
         """Call ``handler`` with each event that this bus commits, in order. It may use the bus.
 
@@ -200,20 +200,20 @@ class StateBus:
         as ``root.after_idle`` does. Past ``buffer`` events behind, it catches up from the log.
         With ``durable=`` and its options it is a durable subscriber, on a worker thread.
         """
-        if via is not None and durability:
+        if via is not None and options.get("durable") is not None:
             raise InvalidValueError("a durable subscriber runs on a worker thread, not by via=")
+        if via is not None and options.get("concurrency", 1) != 1:
+            raise InvalidValueError("concurrency= needs worker threads; via= has only the UI's")
         courier = Courier(self._couriers, handler, via, buffer)
-        options: dict[str, Any] = {"session_id": session_id, "buffer": buffer, **durability}
+        given: dict[str, Any] = {"session_id": session_id, "buffer": buffer, **options}
 
         async def offer(event: Event) -> None:
             await courier.offer(event)
 
         offer.__qualname__ = courier.name
         # The bus must see a durable handler's failure, to try the event again.
-        inner_handler = in_thread(handler) if durability.get("durable") else offer
-        inner = self._zone.call_plain(
-            lambda: self._inner.subscribe(inner_handler, *types, **options)
-        )
+        inner_handler = in_thread(handler) if options.get("durable") else offer
+        inner = self._zone.call_plain(lambda: self._inner.subscribe(inner_handler, *types, **given))
         self._couriers.open.add(courier)
         return Subscription(courier, inner.close)
 

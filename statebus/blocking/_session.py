@@ -172,21 +172,22 @@ class Session(_Handle):
 
     def erase(self, message_id: str | None = None, *, before: datetime | None = None) -> int:
         """Remove the content of a message, or of all from before a time, from the whole log."""
-        if self._holder() in HELD:
-            raise ReentrantError(f"erase() in a turn of {self.id!r} would wait on itself")
+        self._refuse_in_turn("erase()")
         return self._root.call(lambda: self._inner.erase(message_id, before=before))
 
     def purge_records(self) -> None:
         """Rewrite the log without the records that were deleted or overwritten, between turns."""
-        if self._holder() in HELD:
-            raise ReentrantError(f"purge_records() in a turn of {self.id!r} would wait on itself")
+        self._refuse_in_turn("purge_records()")
         self._root.call(self._inner.purge_records)
 
     def answered(self) -> ImmutableState:
         """Wait until the inbox is empty and no run or turn is left, and return that state."""
-        if self._holder() in HELD:
-            raise ReentrantError(f"answered() in a turn of {self.id!r} would wait on itself")
+        self._refuse_in_turn("answered()")
         return self._root.call(self._inner.answered)
+
+    def _refuse_in_turn(self, call: str) -> None:
+        if self._holder() in HELD:
+            raise ReentrantError(f"{call} in a turn of {self.id!r} would wait on itself")
 
     def _holder(self) -> tuple[Zone, str, threading.Thread]:
         """The engine knows a turn by its task, and cannot see that two tasks serve one thread."""

@@ -8,7 +8,8 @@ import pytest
 import statebus
 from statebus import Message, Snapshot, blocking
 from statebus.blocking import StateBus
-from statebus.blocking._bus import Options
+from statebus.blocking._bus import Options, SubscribeOptions
+from statebus.blocking._runs import WorkerOptions
 from statebus.errors import (
     InvalidValueError,
     MisuseError,
@@ -16,12 +17,12 @@ from statebus.errors import (
     SessionDeleted,
     StoreError,
 )
-from statebus.plugins import TokenCounter
+from statebus.plugins import TokenCounter, Worker
 
 pytestmark = pytest.mark.embedded
 
 
-@pytest.mark.parametrize("name", ["StateBus", "Session", "Turn", "Reply"])
+@pytest.mark.parametrize("name", ["StateBus", "Session", "Turn", "Reply", "Subscriber"])
 def test_every_public_name_has_a_blocking_twin(name):
     public = {member for member in dir(getattr(statebus, name)) if not member.startswith("_")}
     assert public - set(dir(getattr(blocking, name))) == set()
@@ -34,6 +35,19 @@ def test_every_public_name_has_a_blocking_twin(name):
 
 def test_the_bus_takes_the_same_options():
     assert {"store", *Options.__annotations__} == {*inspect.signature(statebus.StateBus).parameters}
+
+
+def test_subscribers_and_workers_take_the_same_options():
+    named = {"self", "handler", "types", "session_id", "buffer"}
+    parameters = inspect.signature(statebus.StateBus.subscribe).parameters
+    assert {*named, *SubscribeOptions.__annotations__} == {*parameters}
+    assert {"agent", *WorkerOptions.__annotations__} == {*inspect.signature(Worker).parameters}
+
+
+def test_via_goes_with_the_default_options_only(bus):
+    bus.subscribe(print, via=print, durable=None, concurrency=1).close()
+    with pytest.raises(InvalidValueError, match="concurrency="):
+        bus.subscribe(print, via=print, concurrency=2)
 
 
 def test_writes_and_reads(bus):
