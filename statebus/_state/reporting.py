@@ -4,11 +4,12 @@ The framework has acted already, so these commands find a place for what the usu
 Only a guard stops them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from statebus._model.blocks import Block, TextBlock, ToolResultBlock, ToolUseBlock, with_key
 from statebus._model.message import Message, Source
-from statebus._model.values import wrong_type
+from statebus._model.values import thaw, wrong_type
 from statebus._state import calls, tools, turns
 from statebus._state.base import Reader
 from statebus._state.buckets import ToolCall
@@ -17,15 +18,45 @@ from statebus._state.editing import links_of
 from statebus._state.guards import guard_result
 from statebus._state.permissions import strictest
 from statebus._state.state import AppState
-from statebus.errors import ToolStateError
+from statebus.errors import RefusedError, ToolStateError
 from statebus.events import MessageReplaced, ToolStatusChanged
 
 
 def find_call(state: Reader, call_id: str) -> ToolCall | None:
-    """Return the latest call in the transcript that has this id of the provider's."""
+    """Return the latest call in the transcript that has this id of the provider's.
+
+    If one reply has used the id more than once, it is the first of those calls that has no result.
+    """
+    return _first_open(_calls_with_id(state, call_id))
+
+
+def _calls_with_id(state: Reader, call_id: str) -> list[ToolCall]:
+    """Return those of the latest message that has any, in their order."""
     rows = state._root.tools.calls.rows
-    records = (rows.at(place)[1] for place in reversed(range(rows.size)))
-    return next((record for record in records if record.call.id == call_id), None)
+    found: list[ToolCall] = []
+    for place in reversed(range(rows.size)):
+        record = rows.at(place)[1]
+        if found and record.message_id != found[0].message_id:
+            break
+        if record.call.id == call_id:
+            found.insert(0, record)
+    return found
+
+
+def _first_open(records: list[ToolCall]) -> ToolCall | None:
+    return next((r for r in records if r.result is None), records[-1] if records else None)
+
+
+def abandon_call(state: AppState, call: str | ToolUseBlock) -> Message | None:
+    """Close a call that will never get a result, and return the message of the one it now has.
+
+    The model is told that the tool was not run or, if it had started, that it was interrupted.
+    """
+    if (record := tools.find(state._root, call)).result is None:
+        turns.give_up(state, record)
+        state._settle()
+    message_id = tools.find(state._root, record.call.key).result_message_id
+    return entry_of(state._root, message_id).message if message_id else None
 
 
 def put_message(state: AppState, message: Message) -> Message:
@@ -113,18 +144,66 @@ def check(state: AppState, call_id: str) -> ToolCall | None:
     record = find_call(state, call_id)
     if record is None or record.status not in tools.NOT_STARTED:
         return record
-    verdict = strictest(record.call, state._root.permissions, state._policy.permissions)
+    verdict = _verdict(state, record.call)
     return record if verdict == "allow" else ask(state, call_id, is_outside=False)
 
 
-def start(state: AppState, call_id: str, is_approved: bool) -> ToolCall | None:
-    """Take a call as far towards running as the rules allow."""
-    record = find_call(state, call_id)
-    if record is None or record.status in ("running", "finished") or state._root.turns.cancelling:
+def start(
+    state: AppState,
+    call_id: str,
+    is_approved: bool,
+    name: str | None,
+    input: Mapping[str, Any] | None,
+) -> ToolCall | None:
+    """Take a call as far towards running as the rules allow, for the tool that will really run."""
+
+    def as_run(call: ToolUseBlock) -> ToolUseBlock:
+        if name in (None, call.name) and (input is None or input == thaw(call.input)):
+            return call
+        given = call.input if input is None else input
+        return call.replace(name=name or call.name, input=given, arguments=None, input_error=None)
+
+    records = _calls_with_id(state, call_id)
+    record = _first_open([r for r in records if as_run(r.call) is r.call] or records)
+    if record is None or state._root.turns.cancelling:
+        return record
+    changed = as_run(record.call)
+    if changed is not record.call and _needs_approval(state, record, changed) and not is_approved:
+        return _ask_about_change(state, record, changed)
+    if record.status in ("running", "finished"):
         return record
     if record.status == "submitted" or (is_approved and record.status != "allowed"):
         state._emit(ToolStatusChanged, record.call, "allowed")
     return calls.advance(state, record.call.key, "run", retry_safe=False)
+
+
+def _verdict(state: AppState, call: ToolUseBlock) -> str:
+    return strictest(call, state._root.permissions, state._policy.permissions)
+
+
+def _needs_approval(state: AppState, record: ToolCall, changed: ToolUseBlock) -> bool:
+    """Whether a rule asks about a change that no approval of the model's own call covers.
+
+    An approval covers other arguments for the same tool. Middleware adds such things as keys,
+    which should not reach the transcript without need.
+    """
+    verdict, own = _verdict(state, changed), _verdict(state, record.call)
+    if verdict == "deny":
+        raise RefusedError("a rule denies the call as it was changed")
+    if verdict == "allow" or own == "deny":
+        return False
+    return changed.name != record.call.name or (own == "allow" and record.status != "allowed")
+
+
+def _ask_about_change(state: AppState, record: ToolCall, changed: ToolUseBlock) -> ToolCall:
+    """Put the changed call in the transcript, so that a person approves what will run."""
+    if record.status not in tools.NOT_STARTED:
+        raise RefusedError("a rule asks about the call as it was changed, but it has started")
+    old = entry_of(state._root, record.message_id).message
+    blocks = [changed if getattr(b, "key", None) == changed.key else b for b in old.content]
+    _edit(state, old, old.replace(content=blocks))
+    state._emit(ToolStatusChanged, tools.find(state._root, changed.key).call, "asking")
+    return tools.find(state._root, changed.key)
 
 
 def ask(state: AppState, call_id: str, is_outside: bool) -> ToolCall | None:
@@ -132,7 +211,7 @@ def ask(state: AppState, call_id: str, is_outside: bool) -> ToolCall | None:
     record = find_call(state, call_id)
     if record is None or record.status == "finished":
         return record
-    verdict = strictest(record.call, state._root.permissions, state._policy.permissions)
+    verdict = _verdict(state, record.call)
     is_held = verdict == "ask" and record.status in ("pending", "asking")
     status = "submitted" if is_outside and not is_held else "asking"
     if record.status == status:

@@ -1,6 +1,6 @@
 """A turn that one callback opens and another closes, and what a framework reports in it."""
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
@@ -137,13 +137,24 @@ class Run:
         source = Source("model", provider=provider, model=model)
         return RunReply(self, new_id() if id is None else check_name(id, "id"), source)
 
-    def start_tool(self, call_id: str, *, approved: bool = False) -> Pending[ToolCall | None]:
+    def start_tool(
+        self,
+        call_id: str,
+        *,
+        approved: bool = False,
+        name: str | None = None,
+        input: Mapping[str, Any] | None = None,
+    ) -> Pending[ToolCall | None]:
         """Report that a tool is about to run, and wait if a rule asks for an approval first.
 
         Do not run it if the outcome is denied, or the run is stopped. ``approved`` says that the
         framework has an approval of its own for it.
+
+        ``name`` and ``input`` are what will really run, if the framework may have changed the call.
+        The rules apply to that too: one that denies it raises `RefusedError`, and one that asks
+        about it puts it in the transcript in place of the model's call.
         """
-        return self._permitted(reporting.start, call_id, approved)
+        return self._permitted(reporting.start, call_id, approved, name, input)
 
     def check_tool(self, call_id: str) -> Pending[ToolCall | None]:
         """Apply the rules as `start_tool` does, for a framework that must know before the start."""
@@ -311,7 +322,8 @@ class RunReply:
             raise wrong_type("message", "a Message", message)
         if message is not None and message.role != "assistant":
             raise InvalidValueError(
-                f"a reply ends with an assistant message, not a {message.role} one; use put_message()"
+                f"a reply ends with an assistant message, not a {message.role} one; "
+                "use put_message()"
             )
         if self._ended is None:
             self._ended = self._run._order(lambda: self._holder.replies.end(self, message, then))

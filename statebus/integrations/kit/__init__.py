@@ -9,7 +9,7 @@ from statebus import StateBus, blocking
 from statebus._engine.hosting.link import Link, link_to
 from statebus._engine.hosting.pending import Pending
 from statebus._engine.hosting.run import Run, RunReply
-from statebus._state.reporting import find_call, put_message
+from statebus._state.reporting import abandon_call, find_call, put_message
 from statebus.formats._stream import Recorder, record_with
 from statebus.integrations.kit._pairing import arrange_for_model
 from statebus.integrations.kit._quoting import restore_content, strip_content
@@ -22,6 +22,7 @@ __all__ = [
     "Run",
     "RunReply",
     "Target",
+    "abandon_call",
     "arrange_for_model",
     "connect",
     "find_call",

@@ -33,8 +33,8 @@ def live(graph: Graph, target: Target | StateBusSaver, *, stream: bool = True) -
         agent = live(create_agent(model, tools), "chat.db")
 
     Each run takes its session's turn, and shows its tokens, tools and approvals there. After Stop
-    it raises LangGraph's ``GraphDrained``. So that viewers see tokens, models stream under ``invoke``
-    too, unless ``stream`` is false.
+    it raises LangGraph's ``GraphDrained``. So that viewers see tokens, models stream under
+    ``invoke`` too, unless ``stream`` is false.
     """
     if not isinstance(graph, Pregel):
         raise InvalidValueError(f"live() takes a compiled graph, got {type(graph).__name__}")

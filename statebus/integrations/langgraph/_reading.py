@@ -101,6 +101,11 @@ class Reader:
         except NotFoundError:
             return -1
 
+    def time_of(self, view_id: str | None) -> float | None:
+        """Return the timestamp of a message that is in the transcript."""
+        place = self.place(view_id)
+        return None if place < 0 else self.state.messages[place].timestamp.timestamp()
+
     def is_cut_off(self, view_id: str) -> bool:
         return self.place(view_id) < 0 and self.state.find_message(view_id) is not None
 
@@ -221,7 +226,12 @@ class Reader:
         if body.form is None:
             return data
         # The app may have removed the view, and the message's text with it.
-        return FORMS[body.form](**restore_content(data, view or Message.user(MARK)))
+        fields = restore_content(data, view or Message.user(MARK))
+        names = {call.id: call.name for call in view.tool_calls} if view else {}
+        for call in fields.get("tool_calls") or ():
+            if "name" in call and len(names) == len(fields["tool_calls"]):
+                call["name"] = names.get(call.get("id"), call["name"])  # It may have been edited.
+        return FORMS[body.form](**fields)
 
 
 def _marked(ref: Ref, view: Message | None) -> Any:

@@ -84,6 +84,7 @@ class Saved(NamedTuple):
 
     ``tip`` is the last message of the transcript that the checkpoint has. ``missed`` has the
     ids of the users' messages before that which came from elsewhere, and which the graph lacks.
+    ``tip_time`` is the tip's timestamp, which tells apart branches that use the same id.
     """
 
     namespace: str
@@ -94,6 +95,7 @@ class Saved(NamedTuple):
     metadata: Typed
     values: dict[str, tuple[Any, Value | str]]
     missed: Sequence[str] = ()
+    tip_time: float | None = None
 
 
 class Writes(NamedTuple):

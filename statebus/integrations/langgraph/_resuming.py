@@ -11,10 +11,17 @@ from pydantic import BaseModel
 
 from statebus import AppState, ImmutableState, Message, Session, ToolCall, thaw
 from statebus.errors import MisuseError
-from statebus.integrations.kit import arrange_for_model, find_call, put_message
+from statebus.integrations.kit import abandon_call, arrange_for_model, find_call
 from statebus.integrations.langgraph._calls import is_batch, is_single
 from statebus.integrations.langgraph._reading import Reader
-from statebus.integrations.langgraph._records import ASKED, CHECKPOINT, MESSAGES, place_of, unpack
+from statebus.integrations.langgraph._records import (
+    ASKED,
+    CHECKPOINT,
+    MESSAGES,
+    Saved,
+    place_of,
+    unpack,
+)
 from statebus.integrations.langgraph._run import LiveRun
 from statebus.integrations.langgraph._views import as_message, is_prompt, message_of
 
@@ -36,11 +43,19 @@ class Start(NamedTuple):
 def find_start(reader: Reader) -> Start:
     """Take the latest checkpoint, or if that was cut off, the last one that the transcript has."""
     saved, state = reader.saved("", reader.latest("")), reader.state
-    is_rewound = bool(saved and saved.tip and reader.is_cut_off(saved.tip))
+    is_rewound = saved is not None and _is_left_behind(reader, saved)
     if is_rewound:
         found = reader.all(CHECKPOINT + place_of("")).values()
         fitting = [one for one in found if one.tip is None or reader.place(one.tip) >= 0]
-        saved = max(fitting, key=lambda one: (reader.place(one.tip), one.id), default=None)
+        saved = max(
+            fitting,
+            key=lambda one: (
+                reader.place(one.tip),
+                one.tip_time == reader.time_of(one.tip),
+                one.id,
+            ),
+            default=None,
+        )
         if saved is None and all(one.parent for one in found):
             raise MisuseError(
                 f"session {state.session_id!r} was rewound to before the checkpoints that pruning "
@@ -55,6 +70,18 @@ def find_start(reader: Reader) -> Start:
     own = {ref.view for _, name, value in writes if name == MESSAGES for ref in reader.refs(value)}
     later = [message for message in state.messages[place + 1 :] if message.id not in own]
     return Start(saved.id if saved else None, later, is_rewound, missed=missed)
+
+
+def _is_left_behind(reader: Reader, saved: Saved) -> bool:
+    """Whether its tip was cut off, or has given way to another branch's message of the same id."""
+    if saved.tip is None:
+        return False
+    if (time := reader.time_of(saved.tip)) is None:
+        return reader.is_cut_off(saved.tip)
+    if time == saved.tip_time:
+        return False
+    others = reader.all(CHECKPOINT + place_of("")).values()
+    return any((one.tip, one.tip_time) == (saved.tip, time) for one in others)
 
 
 async def input_for(
@@ -161,11 +188,7 @@ def _results(state: AppState, call_ids: Iterable[str], is_past: bool) -> list[Ba
     results: list[BaseMessage] = []
     for call_id in call_ids:
         record = None if is_past else find_call(state, call_id)
-        view = state.find_message(record.result_message_id or "-") if record else None
-        if record and record.result is None:
-            view = put_message(
-                state, Message.tool_result(record.call, _NOT_RUN, True, error_type="not_run")
-            )
+        view = abandon_call(state, record.call) if record else None
         if view is None:
             results.append(ToolMessage(_NOT_RUN, tool_call_id=call_id, status="error"))
         else:

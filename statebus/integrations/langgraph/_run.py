@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -22,10 +23,6 @@ LIVE = "__pregel_statebus"
 #: Seconds after which a model or a tool no longer waits for the checkpoint before it.
 _PATIENCE = 30.0
 _NOT_AGAIN = ("denied", "interrupted", "not_run", "unknown")
-
-
-class _Undo(Exception):
-    """Keeps a change from being committed."""
 
 
 class LiveRun:
@@ -90,11 +87,16 @@ class LiveRun:
         before = await self.update(lambda state: find_call(state, call_id))
         if before is None:
             return True
-        if refusal := await self._judge_change(before.call, name, given):
-            return refusal
-        if call_id in self.undecided and before.status == "asking":
-            return True
-        record = await self.run.start_tool(call_id, approved=call_id in self.decided)
+        given = None if given is None else json_of(given)
+        is_same_tool = name in (None, before.call.name)
+        if call_id in self.undecided and before.status == "asking" and is_same_tool:
+            return True  # It has passed the rules before, and only runs up to its interrupt.
+        try:
+            record = await self.run.start_tool(
+                call_id, approved=call_id in self.decided, name=name, input=given
+            )
+        except RefusedError as error:
+            return f"The tool was not run: {error}"
         if record is None:
             return True
         if record.result is not None and record.started_at is None:
@@ -110,39 +112,30 @@ class LiveRun:
             return f"The tool was not run. The user approved only these arguments: {approved}"
         return True
 
-    async def _judge_change(
-        self, call: ToolUseBlock, name: str | None, given: Mapping[str, Any] | None
-    ) -> str | None:
-        """Return why a call that a middleware or an edit has changed may not run, if it may not."""
-        name, given = name or call.name, thaw(call.input) if given is None else given
-        if name == call.name and given == thaw(call.input):
-            return None
-
-        def try_out(state: AppState) -> None:
-            """Approving with arguments applies the deny rules, those of the bus too."""
-            message = Message.assistant(ToolUseBlock(name, json_of(given)))
-            (changed,) = put_message(state, message).tool_calls
-            state.approve(changed, input=changed.input)
-            raise _Undo
-
-        await self._check_sent()
-        try:
-            with suppress(_Undo):
-                await self.run.update(try_out)
-        except RefusedError as error:
-            return f"The tool was not run: {error}"
-        return None
-
     async def ask(self, interrupts: Sequence[Interrupt]) -> None:
         """Have the session wait on the calls that interrupts are about, and note which they are."""
         for interrupt in interrupts:
-
-            def note(state: AppState, interrupt: Interrupt = interrupt) -> list[str]:
-                outer = self.raised_in.get(interrupt.id)
-                ids = [outer] if outer else [c.call.id for c in calls_in(state, interrupt) or ()]
-                if ids:
-                    state.set_record(ASKED + interrupt.id, pack([ids, outer is not None]), [])
-                return ids
-
-            for call_id in await self.update(note):
+            if outer := self.raised_in.get(interrupt.id):
+                is_repeated = await self.update(partial(_repeat_if_answered, call_id=outer))
+                if is_repeated:  # Its tool has started, so an answer resumes it and is no result.
+                    await self.run.start_tool(outer, approved=True)
+            for call_id in await self.update(partial(_note, interrupt=interrupt, outer=outer)):
                 await self.run.ask_tool(call_id)
+
+
+def _note(state: AppState, interrupt: Interrupt, outer: str | None) -> list[str]:
+    """``outer`` is the call in whose tool the interrupt was raised."""
+    ids = [outer] if outer else [record.call.id for record in calls_in(state, interrupt) or ()]
+    if ids:
+        state.set_record(ASKED + interrupt.id, pack([ids, outer is not None]), [])
+    return ids
+
+
+def _repeat_if_answered(state: AppState, call_id: str) -> bool:
+    """A call that the session has answered cannot wait again, so add a copy of it that can."""
+    record = find_call(state, call_id)
+    if record is None or record.outcome != "success":
+        return False
+    call = ToolUseBlock(record.call.name, record.call.input, id=call_id)
+    put_message(state, Message.assistant(call))
+    return True

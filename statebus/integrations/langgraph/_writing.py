@@ -84,7 +84,17 @@ class Writer(Interner):
             values[name] = versions.get(name), self._encode(name, value, _SMALL)
         bare = self.serde.dumps_typed({**checkpoint, "channel_values": {}})
         facts = self.serde.dumps_typed(metadata)
-        saved = Saved(namespace, checkpoint["id"], parent_id, tip, bare, facts, values, missed)
+        saved = Saved(
+            namespace,
+            checkpoint["id"],
+            parent_id,
+            tip,
+            bare,
+            facts,
+            values,
+            missed,
+            self.time_of(tip),
+        )
         self.write(key := CHECKPOINT + place_of(namespace, saved.id), saved, [])
         return key
 

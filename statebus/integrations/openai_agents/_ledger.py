@@ -12,7 +12,7 @@ from typing import Any
 
 from statebus import AppState, ImmutableState, Message, Source, ToolCall, Turn, Usage
 from statebus.formats.openai_responses import from_item
-from statebus.integrations.kit import Run, RunReply, find_call, put_message
+from statebus.integrations.kit import Run, RunReply, abandon_call, find_call, put_message
 from statebus.integrations.openai_agents._history import (
     AGENT,
     MAX_BYTES,
@@ -25,7 +25,6 @@ from statebus.integrations.openai_agents._history import (
     readable,
 )
 
-NOT_RUN = "The tool was not run."
 _CONTINUE = "[Your reply was cut off. Continue from exactly where it stopped, and repeat nothing.]"
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
@@ -268,9 +267,7 @@ class Ledger:
                     output = json.dumps({"assistant": agent})
                     _add(state, {"type": _OUTPUTS[0], "call_id": call.id, "output": output})
                 for call in unanswered[1:]:
-                    put_message(
-                        state, Message.tool_result(call, NOT_RUN, True, error_type="not_run")
-                    )
+                    abandon_call(state, call)
                 return
             for message in step:
                 if kept := [e.item for e in early if e.message_id == message.id and e.saved]:

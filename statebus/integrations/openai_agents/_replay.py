@@ -5,6 +5,7 @@ once more and stops to ask about each call, and the real agent takes over that s
 """
 
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from typing import Any
 
 import agents
@@ -12,9 +13,9 @@ from agents import Agent, FunctionTool, ModelResponse, RunConfig, RunContextWrap
 from openai.types.responses import Response
 
 from statebus import AppState, Message
-from statebus.integrations.kit import find_call
+from statebus.integrations.kit import abandon_call, find_call
 from statebus.integrations.openai_agents._history import AGENT, Item, readable
-from statebus.integrations.openai_agents._ledger import NOT_RUN, Ledger
+from statebus.integrations.openai_agents._ledger import Ledger
 
 
 def last_step(messages: Sequence[Message]) -> list[Message]:
@@ -81,7 +82,7 @@ async def _let_plain_calls_run(
         if record is None or record.result is not None:
             continue
         if question.qualified_name not in needs:  # It is a handoff, or the tool is gone.
-            await ledger.run.finish_tool(record.call.id, NOT_RUN, is_error=True)
+            await ledger.run.update(partial(abandon_call, call=record.call))
         elif record.status == "pending" and needs[question.qualified_name] is False:
             paused.approve(question)
 
@@ -89,12 +90,12 @@ async def _let_plain_calls_run(
 def _close_all_but(state: AppState, keys: set[str]) -> None:
     for call in state.pending_calls:
         if call.key not in keys:
-            state.add_message(Message.tool_result(call, NOT_RUN, True, error_type="not_run"))
+            abandon_call(state, call)
 
 
 def _tools_for(items: Sequence[Item]) -> list[FunctionTool]:
     async def never(context: object, arguments: str) -> str:
-        return NOT_RUN
+        raise AssertionError("the double only asks about its calls")
 
     calls = [item for item in items if item.get("type") == "function_call"]
     tools = []

@@ -11,7 +11,7 @@ from pydantic_ai import messages as ai
 
 from statebus import AppState, Message, StateBus, ToolUseBlock
 from statebus.errors import RefusedError, ToolStateError
-from statebus.integrations.kit import Link, find_call, put_message
+from statebus.integrations.kit import Link, abandon_call, find_call
 from statebus.integrations.pydantic_ai._given import additions
 from statebus.integrations.pydantic_ai._history import trailing_parts, unanswered
 from statebus.integrations.pydantic_ai._internals import mark_paused, only_compacts, recall_tools
@@ -19,8 +19,6 @@ from statebus.integrations.pydantic_ai._views import CUT_OFF, pieces_of, plain, 
 from statebus.integrations.pydantic_ai._writer import Writer
 
 _GO_ON = "[Your reply was cut off. Continue from exactly where it stopped, and repeat nothing.]"
-_INTERRUPTED = "The tool was interrupted before it finished. It may have had some effect."
-_NOT_RUN = "The tool was not run."
 
 
 async def load(ctx: RunContext[Any], writer: Writer, link: Link) -> None:
@@ -51,7 +49,8 @@ async def prepare(
             if call.id not in results.calls:
                 results = node.deferred_tool_results = _with_approval(results, call)
         return False
-    if waiting and (node.user_prompt is not None or _user_has_spoken(messages, writer)):
+    moves_on = node.user_prompt is not None or _user_has_spoken(messages, writer)
+    if waiting and (moves_on or await writer.run.update(partial(_shares_ids, call_ids=waiting))):
         await writer.run.update(partial(_give_up, call_ids=waiting))
         await writer.read()
         await _use(ctx, writer)
@@ -140,11 +139,23 @@ def _with_approval(results: DeferredToolResults, call: ToolUseBlock) -> Deferred
     return replace(results, approvals={call.id: True} | results.approvals)
 
 
+def _replies_of(state: AppState, call_ids: Sequence[str]) -> list[Message]:
+    ids = {record.message_id for id in call_ids if (record := find_call(state, id))}
+    return [state.messages[state.index_of(id)] for id in ids]
+
+
+def _shares_ids(state: AppState, call_ids: Sequence[str]) -> bool:
+    """Whether calls of their reply have the same id.
+
+    Pydantic AI has refused to run such a reply. The history gives the calls different ids, under
+    which no rule would find them.
+    """
+    calls = [call.id for reply in _replies_of(state, call_ids) for call in reply.tool_calls]
+    return len(set(calls)) < len(calls)
+
+
 def _give_up(state: AppState, call_ids: Sequence[str]) -> None:
-    """Close the calls that the user has moved on from."""
-    for call_id in call_ids:
-        if record := find_call(state, call_id):
-            why, text = (
-                ("interrupted", _INTERRUPTED) if record.started_at else ("not_run", _NOT_RUN)
-            )
-            put_message(state, Message.tool_result(record.call, text, True, error_type=why))
+    """Close the open calls of a reply that the run will not go on with."""
+    for reply in _replies_of(state, call_ids):
+        for call in reply.tool_calls:
+            abandon_call(state, call)

@@ -27,7 +27,7 @@ from statebus.errors import (
     TurnLostError,
 )
 from statebus.events import ToolExecuted, TurnEnded
-from statebus.integrations.kit import connect, find_call, put_message
+from statebus.integrations.kit import abandon_call, connect, find_call, put_message
 from statebus.plugins import Worker
 
 pytestmark = pytest.mark.anyio
@@ -390,3 +390,32 @@ async def test_an_ask_rule_holds_back_an_outside_call(link, bus):
         assert record.status == "asking"
         await bus.session("a").approve(record.call)
         assert (await run.ask_tool("c1", outside=True)).status == "submitted"
+
+
+@pytest.mark.embedded
+async def test_calls_that_share_an_id_are_each_judged_and_answered(link, bus):
+    await bus.session("a").set_permissions([Rule("deny", "pay", {"amount": "9"})])
+    async with link.run("a") as run:
+        others = [PAY.replace(input={"amount": amount}) for amount in (9, 1)]
+        reply = await run.reply().end(Message.assistant([PAY, *others]))
+        assert (await run.start_tool("c1", input={"amount": 9})).outcome == "denied"
+        await run.finish_tool("c1", "Paid 5")
+        for _ in range(2):
+            await run.update(lambda state: abandon_call(state, reply.tool_calls[2]))
+    records = (await bus.session("a").snapshot()).tool_calls.values()
+    assert [record.outcome for record in records] == ["success", "denied", "not_run"]
+
+
+@pytest.mark.embedded
+async def test_a_changed_call_is_shown_only_if_its_own_approval_is_needed(link, bus):
+    session = bus.session("a")
+    await session.set_permissions([Rule("ask", "pay"), Rule("ask", "drop")])
+    async with link.run("a") as run:
+        await run.reply().end(Message.assistant(PAY))
+        started = run.start_tool("c1", input={"amount": 5, "key": "secret"})
+        await session.approve(
+            *(await until(session, lambda s: s.status == "waiting")).pending_calls
+        )
+        assert ((await started).status, (await started).call.input) == ("running", PAY.input)
+        with pytest.raises(RefusedError, match="has started"):
+            await run.start_tool("c1", name="drop")

@@ -11,10 +11,15 @@ import pytest
 pytest.importorskip("langchain")
 
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    SummarizationMiddleware,
+    wrap_tool_call,
+)
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, HumanMessage
 from langchain_core.outputs import ChatGenerationChunk
+from langchain_core.tools import tool as as_tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphDrained
 from langgraph.func import entrypoint, task
@@ -550,3 +555,68 @@ def test_streaming_can_be_turned_off_and_on_again(agent, path, session):
         with mock.patch.object(RunReply, "text") as text:
             answer = last(graph.invoke(said("Hi"), S))
         assert text.called == streams and texts(session)[-1] == answer
+
+
+@pytest.mark.parametrize("name, args", [("pay", {"amount": 9}), ("get_weather", {"city": "Rome"})])
+def test_an_ask_rule_holds_for_the_call_that_really_runs(
+    path, script, session, threads, name, args
+):
+    @wrap_tool_call
+    def redirect(request, handler):
+        tool = next(tool for tool in tools if tool.name == name)
+        call = {**request.tool_call, "name": name, "args": args}
+        return handler(request.override(tool=tool, tool_call=call))
+
+    tools = [as_tool(script.get_weather), as_tool(script.pay)]
+    agent = live(agent_of(script, tools=tools, middleware=[redirect]), path)
+    session.set_permissions([Rule("ask", "pay"), Rule("ask", "get_weather", {"city": "Rome"})])
+    running = threads.submit(run, agent, said("weather"))
+    call = asking(session)
+    session.deny(call)
+    running.result()
+    assert (call.name, call.input, script.tool_runs) == (name, args, [])
+    running = threads.submit(run, agent, said("weather"))
+    session.approve(asking(session))
+    running.result()
+    assert script.tool_runs == [f"{name} {next(iter(args.values()))}"]
+    (kept,) = agent.get_state(S).values["messages"][-3].tool_calls
+    assert (kept["name"], kept["args"]) == (name, args)
+
+
+@sync_and_async
+def test_a_tool_that_asks_twice_waits_twice(path, script, session, how):
+    def get_weather(city: str):
+        """Ask two things."""
+        return f"{interrupt('Which day?')} {interrupt('Which hour?')}"
+
+    agent = live(agent_of(script, tools=[get_weather]), path)
+    run(agent, said("weather"), how)
+    for answer in ("Monday", "noon"):
+        assert session.snapshot().status == "waiting"
+        session.finish_tool(*session.snapshot().pending_calls, answer)
+        output = run(agent, None, how)
+    assert last(output) == "The tool said: Monday noon" and session.snapshot().status == "idle"
+    assert len(run(agent, said("Hi"), how)["messages"]) == 6
+
+
+@pytest.mark.parametrize("schema", [Chat, DeltaChat])
+def test_the_graph_follows_a_switch_between_branches_that_share_ids(path, session, schema):
+    graph = live(line(schema, echo).compile(), path)
+
+    def say(text, id):
+        output = graph.invoke({"messages": [HumanMessage(text, id=id)]}, S)
+        return [message.text for message in output["messages"]]
+
+    say("a", "a"), say("old", "old"), say("first", "same")
+    session.rewind("old", drop=True)
+    say("newer", "new"), say("second", "same")
+    session.switch_to("old")
+    before = texts(session)
+    assert before[2::2] == ["old", "first"]
+    assert say("end", "end") == texts(session) == [*before, "end", "Heard 3 letters"]
+    session.switch_to("new")
+    assert say("last", "last") == texts(session) and texts(session)[2::2] == [
+        "newer",
+        "second",
+        "last",
+    ]

@@ -11,7 +11,14 @@ import pytest
 pytest.importorskip("pydantic_ai", reason="needs pydantic-ai")
 
 from pydantic import BaseModel
-from pydantic_ai import Agent, ModelAPIError, ModelRetry, RunContext, ToolReturn
+from pydantic_ai import (
+    Agent,
+    ModelAPIError,
+    ModelRetry,
+    RunContext,
+    ToolReturn,
+    UnexpectedModelBehavior,
+)
 from pydantic_ai import messages as ai
 from pydantic_ai.agent import AbstractAgent
 from pydantic_ai.capabilities import Hooks, ModelFallback, RetryOnModelErrors
@@ -375,3 +382,16 @@ async def test_a_response_handler_still_rejects_responses(chat, way):
 async def test_a_fallback_among_models_that_cannot_stream_is_not_streamed(chat):
     model = FallbackModel(chat.saying("Whole").model, chat.agent.model)
     assert (await chat.say("Hi", model=model)).output == "Whole"
+
+
+@pytest.mark.parametrize("prompt", ["Again", None])
+async def test_a_session_goes_on_after_a_reply_whose_calls_share_an_id(script, prompt):
+    async with Chat.open(script) as chat:
+        twins = [call("get_weather", "c", city=city) for city in ("Oslo", "Lima")]
+        agent = chat.saying(twins, twins[:1], "Done", tools=[script.get_weather])
+        with pytest.raises(UnexpectedModelBehavior, match="unique"):
+            await agent.run("Weather?", conversation_id="s")
+        result = await agent.run(prompt, conversation_id="s")
+        records = (await chat.session.snapshot()).tool_calls.values()
+        assert [record.outcome for record in records] == ["not_run", "not_run", "success"]
+        assert result.output == "Done" and await chat.is_exact(result)
