@@ -33,7 +33,7 @@ def _ours(path: str) -> Iterator[StateBusSaver]:
     try:
         yield saver
     finally:
-        saver.link.close()
+        saver.close()
 
 
 class _Subject:

@@ -66,6 +66,10 @@ class MessageAdded(Event):
     tokens: int
     answers: tuple[str, ...] = ()
 
+    @property
+    def spent(self) -> Usage | None:
+        return self.message.usage
+
 
 @attrs.frozen(eq=False, repr=False)
 class MessageReplaced(Event):
@@ -118,6 +122,10 @@ class Compacted(Event):
     through: str
     keep_files: tuple[str, ...] = ()
 
+    @property
+    def spent(self) -> Usage | None:
+        return self.summary.usage
+
 
 @attrs.frozen(eq=False, repr=False)
 class UsageReported(Event):
@@ -125,6 +133,10 @@ class UsageReported(Event):
 
     type = "usage_reported"
     usage: Usage
+
+    @property
+    def spent(self) -> Usage | None:
+        return self.usage
 
 
 @attrs.frozen(eq=False, repr=False)

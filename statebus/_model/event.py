@@ -11,6 +11,7 @@ from statebus._cursors import is_copied, parse_cursor
 from statebus._model.data import Data, Field, fields_of, load_fields, reading
 from statebus._model.message import Message, in_utc
 from statebus._model.tags import tag, untag
+from statebus._model.usage import Usage
 from statebus._model.values import EMPTY, check_count, check_name, freeze, freeze_mapping
 from statebus.errors import InvalidValueError, NewerFormatError
 
@@ -48,6 +49,11 @@ class Event(Data):
     def copied(self) -> bool:
         """Whether this happened elsewhere: a fork inherited it, or ``restore`` publishes it."""
         return is_copied(self.log_id, self.seq)
+
+    @property
+    def spent(self) -> Usage | None:
+        """What this adds to ``state.usage``. To bill for it, leave out events that are `copied`."""
+        return None
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON data: type, session_id, seq, at, cursor and the event's own fields."""

@@ -1,7 +1,7 @@
 """Messages: identified at creation, and frozen."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal, Self, TypedDict, Unpack, final
 
@@ -22,11 +22,13 @@ from statebus._model.blocks import (
 from statebus._model.building import unfrozen
 from statebus._model.data import Data, checked, value_class
 from statebus._model.results import result_content
+from statebus._model.texts import with_text
 from statebus._model.usage import Usage
 from statebus._model.values import (
     EMPTY,
     check_choice,
     check_flag,
+    check_function,
     check_name,
     clean_text,
     freeze_mapping,
@@ -188,6 +190,15 @@ class Message(Data):
     def erased(self) -> bool:
         """Whether ``session.erase`` has emptied it. Its calls and results keep only their ids."""
         return self.extra is not EMPTY and self.extra == ERASED
+
+    def map_text(self, change: Callable[[str], str]) -> Self:
+        """Return a copy in which each piece of text has gone through ``change``, as for redaction.
+
+        That is text blocks, tool results, the strings in tool inputs, and unsigned thinking. Files,
+        signed thinking, opaque blocks, ``metadata`` and ``extra`` stay as they are.
+        """
+        content = with_text(self.content, check_function(change, "change", "of a string"))
+        return self if content == self.content else self.replace(content=content)
 
     def __repr__(self) -> str:
         kinds = ", ".join(block.type for block in self.content)

@@ -3,17 +3,14 @@
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from statebus import Message, Plugin, Source, Usage, on
+from statebus import Plugin, Source, on
 from statebus.errors import SessionDeleted, SetupError
 from statebus.events import (
-    Compacted,
     Event,
-    MessageAdded,
     SessionRemoved,
     StateReset,
     TurnEnded,
     TurnStarted,
-    UsageReported,
 )
 
 try:
@@ -126,15 +123,8 @@ class OpenTelemetry(Plugin):
         return self._turns.get(turn.started.session_id) is turn
 
     def _count_tokens(self, event: Event) -> None:
-        spender: Message | UsageReported
-        match event:
-            case MessageAdded(message=spender) | Compacted(summary=spender):
-                source = spender.source
-            case UsageReported():
-                spender, source = event, Source("model")
-            case _:
-                return
-        usage: Usage | None = spender.usage
-        if usage is not None:
+        if (usage := event.spent) is not None:
+            message = getattr(event, "message", None) or getattr(event, "summary", None)
+            source = message.source if message else Source("model")
             for kind, count in ("input", usage.input_tokens), ("output", usage.output_tokens):
                 self._tokens.record(count, model_attributes(source) | {"gen_ai.token.type": kind})

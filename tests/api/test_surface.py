@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import statebus
+import statebus.values
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
