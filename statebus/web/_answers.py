@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from statebus import AppState, Session
 from statebus.errors import InvalidValueError, ToolStateError
 from statebus.events import RunEnded, TurnStarted
+from statebus.web._cuts import is_busy
 from statebus.web._http import Action, optional, refuse_fields
 from statebus.web._index import newest_first
 from statebus.web._show import Json, Show, hides_call
@@ -37,7 +38,7 @@ class Answer(NamedTuple):
         is_hidden = key in state.tool_calls and hides_call(state.snapshot(), key, show)
         if is_hidden and self.input is not None:
             raise HTTPException(
-                403, f"the arguments of call {key!r} are hidden, so stay as they are"
+                403, f"the arguments of call {key!r} are hidden, so they cannot be edited"
             )
         try:
             if self.approved:
@@ -47,7 +48,9 @@ class Answer(NamedTuple):
         except ToolStateError:
             if is_hidden:  # The error names its tool.
                 verb = "approve" if self.approved else "deny"
-                raise ToolStateError(f"cannot {verb} call {key!r}: it has gone past that") from None
+                raise ToolStateError(
+                    f"cannot {verb} call {key!r}: it is not waiting for an answer"
+                ) from None
             raise
 
 
@@ -55,7 +58,7 @@ async def refuse_if_run_ended(session: Session, key: str) -> None:
     """Refuse to approve a call that an ended run left asking, because no worker would run it."""
     state = await session.snapshot()
     is_asking = key in state.tool_calls and state.tool_calls[key].status == "asking"
-    if not is_asking or state.turn_id is not None or state.run_id is not None:
+    if not is_asking or is_busy(state):
         return
     async with aclosing(newest_first(session, state)) as log:
         async for event in log:

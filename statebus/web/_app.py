@@ -1,6 +1,5 @@
 """The routes."""
 
-import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -40,6 +39,7 @@ from statebus.web._http import (
 from statebus.web._index import LogIndexes
 from statebus.web._listing import list_sessions, page_limit, watch_sessions
 from statebus.web._posts import POSTS
+from statebus.web._routing import route, session_id_of
 from statebus.web._search import search
 from statebus.web._settings import ListWhere, NewMetadata, Settings
 from statebus.web._show import Show, names_or_flag
@@ -111,13 +111,11 @@ def create_app(
         max_upload=None if max_upload is None else check_positive(max_upload, "max_upload"),
         indexes=LogIndexes(show),
     )
-    session = Route("/sessions/{rest:path}", partial(_session, app), methods=["GET", "POST"])
-    session.path_regex = re.compile(session.path_regex.pattern, re.DOTALL)  # Ids can span lines.
     return Starlette(
         routes=[
             Route("/sessions", partial(list_sessions, app)),
-            Route("/watch/sessions", partial(watch_sessions, app)),
-            session,
+            route("/watch/sessions", partial(watch_sessions, app), "GET"),
+            route("/sessions/{rest:path}", partial(_session, app), "GET", "HEAD", "POST"),
             Route("/search", partial(search, app)),
             Route("/attachments", partial(upload, app), methods=["POST"]),
             Route("/attachments/{id}", partial(download, app)),
@@ -155,9 +153,7 @@ def _address(request: Request) -> tuple[str, str]:
         is_verb = False
     if not (session_id and is_verb):
         session_id, verb = rest, ""
-    if session_id == "-":  # For ids that a path cannot carry, such as "..".
-        session_id = request.query_params.get("id", session_id)
-    return session_id, verb
+    return session_id_of(request, session_id), verb
 
 
 @asynccontextmanager

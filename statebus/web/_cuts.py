@@ -58,6 +58,10 @@ def has_message(state: ImmutableState, message_id: str | None) -> bool:
         return False
 
 
+def is_busy(state: ImmutableState) -> bool:
+    return state.turn_id is not None or state.run_id is not None
+
+
 def is_queued(state: ImmutableState, message_id: str | None) -> bool:
     return any(message.id == message_id for message in state.inbox)
 

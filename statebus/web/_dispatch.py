@@ -76,7 +76,7 @@ class Delivered(NamedTuple):
 
 
 def _is_same(known: Message, message: Message) -> bool:
-    """Nothing is left to tell an erased message from its repeat, which must not bring it back."""
+    """An erased message has no content to compare, so any message with its id is a repeat."""
     return known.erased or (known.role, known.content) == (message.role, message.content)
 
 
@@ -199,10 +199,11 @@ class Dispatcher:
     async def _resume_if_unheard(
         self, session: Session, cursor: str, on_resume: OnResume, request: Request
     ) -> None:
-        """The log still names the turn of a process that was killed, until it is recovered.
+        """Resume once it is clear that the turn which the log names will not act on an answer.
 
-        A viewer's stream may be what recovers it, and holds the session for a moment to do so. A
-        living turn may also have been about to return, as a framework's does once it has asked.
+        That turn's process may be dead. It is then recovered, here or by a viewer's stream, which
+        holds the session for a moment to do so. Or the turn may have been about to return, as a
+        framework's does once it has asked.
         """
         with contextlib.suppress(SessionDeleted):
             async with until_shutdown(request.scope):
@@ -284,7 +285,7 @@ def _is_life(event: Event) -> bool:
 
 
 async def _shows_life(session: Session, cursor: str) -> bool:
-    """Wait a moment for such a sign after ``cursor``."""
+    """Wait a moment for an event after ``cursor`` that passes `_is_life`."""
     with anyio.move_on_after(_PULSE):
         async with session.follow(cursor) as feed:
             erased_at = None

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from statebus import ImmutableState, Session, Snapshot, ToolCall, events
 from statebus.events import ContentErased, Event
-from statebus.web._cuts import is_queued
+from statebus.web._cuts import is_busy, is_queued
 from statebus.web._settings import Settings
 from statebus.web._show import Json
 from statebus.web._sse import Stream, Write, frames
@@ -50,7 +50,6 @@ class RunWatch:
             if record.status == "asking"
             or (record.status == "submitted" and self._is_clients(record))
         ]
-        is_busy = state.turn_id is not None or state.run_id is not None
         if isinstance(event, events.StateReset) or (
             isinstance(event, events.MessageWithdrawn) and event.message_id == self._awaited
         ):
@@ -59,7 +58,7 @@ class RunWatch:
             # A run that is about to start closes the calls that an earlier one left asking.
             is_behind = state.run_id is not None and not is_queued(state, state.run_id)
             return Ending("waiting", calls) if is_behind and calls and not self._overtakes else None
-        if is_busy:
+        if is_busy(state):
             return Ending("waiting", calls) if calls else None
         outcome = event.outcome if isinstance(event, events.TurnEnded | events.RunEnded) else None
         if outcome in (None, "completed"):

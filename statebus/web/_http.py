@@ -199,6 +199,22 @@ def required(body: Json, name: str, kind: type[T]) -> T:
     return value
 
 
+def objects(body: Json, name: str) -> list[Json]:
+    items = required(body, name, list)
+    if not all(isinstance(item, dict) for item in items):
+        raise InvalidValueError(f"{name}: expected a list of objects", name)
+    return items
+
+
+def offered_tool(name: str, posted: Json) -> Json:
+    """Read a tool that a page offers to run, in the one form that every protocol stores."""
+    return {
+        "name": name,
+        "description": optional(posted, "description", str) or "",
+        "parameters": optional(posted, "parameters", dict) or {"type": "object"},
+    }
+
+
 def refuse_fields(body: Json, names: Iterable[str], advice: str) -> None:
     """Refuse fields that a route cannot honour, and without which it would do something else."""
     for name in names:

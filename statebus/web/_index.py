@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Iterable
 
 import anyio
 
-from statebus import Block, FileBlock, ImmutableState, Message, Session, ToolResultBlock, events
+from statebus import FileBlock, ImmutableState, Message, Session, events
 from statebus._cursors import parse_cursor
 from statebus.events import Event
 from statebus.web._show import Show, hides
@@ -47,31 +47,26 @@ class LogIndex:
                     if after:
                         return False
                     self.erased.update(event.message_ids)
-                blocks, is_shown = self._content(event)
-                for file_id in _file_ids(blocks):
-                    files[file_id] = is_shown or files.get(file_id, False)
+                attachments, is_shown = self._attachments(event)
+                for file in attachments:
+                    files[file.id] = is_shown or files.get(file.id, False)
         return True
 
-    def _content(self, event: Event) -> tuple[Iterable[Block], bool]:
+    def _attachments(self, event: Event) -> tuple[Iterable[FileBlock], bool]:
+        """Return the files in an event, and whether a message that is shown has them."""
         message: Message
         match event:
             case events.MessageAdded() | events.MessageQueued() | events.MessageReplaced():
                 message = event.message
             case events.Compacted():
-                return event.summary.content, self._show.summaries
-            case events.ReplyDelta(block=Block() as block) | events.LateToolResult(result=block):
-                return [block], False
+                return event.summary.attachments, self._show.summaries
+            case events.ReplyDelta(block=FileBlock() as file):
+                return [file], False
+            case events.LateToolResult():
+                return Message.user([event.result]).attachments, False
             case _:
                 return (), False
-        return message.content, not hides(message, self._show)
-
-
-def _file_ids(blocks: Iterable[Block]) -> Iterable[str]:
-    for block in blocks:
-        if isinstance(block, FileBlock):
-            yield block.id
-        elif isinstance(block, ToolResultBlock) and not isinstance(block.content, str):
-            yield from _file_ids(block.content)
+        return message.attachments, not hides(message, self._show)
 
 
 class LogIndexes:

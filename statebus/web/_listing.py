@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from statebus import SessionInfo
 from statebus.errors import InvalidValueError
-from statebus.web._http import json_response, number, resolved
+from statebus.web._http import json_response, number
 from statebus.web._settings import Settings, Where
 from statebus.web._show import Json, shown_values
 from statebus.web._sse import RETRY, Stream, Write, frame
@@ -70,15 +70,11 @@ async def _asked_for(app: Settings, request: Request) -> tuple[int, Where, str |
     await app.gate.require(request, None, "list")
     if not (limit := page_limit(request)):
         raise InvalidValueError("limit: expected 1 or more", "limit")
-    return limit, await _where(app, request), request.query_params.get("status") or None
-
-
-async def _where(app: Settings, request: Request) -> Where:
-    return await resolved(app.list_where(request)) if app.list_where else None
+    return limit, await app.where(request), request.query_params.get("status") or None
 
 
 async def _is_still_allowed(app: Settings, request: Request, where: Where) -> bool:
-    return await app.gate.allows(request, None, "list") and await _where(app, request) == where
+    return await app.gate.allows(request, None, "list") and await app.where(request) == where
 
 
 async def _each(sessions: list[SessionInfo]) -> AsyncIterator[SessionInfo]:

@@ -19,7 +19,7 @@ from statebus import ImmutableState, Message, StateBus
 from statebus.errors import CorruptLogError, InvalidValueError, NewerFormatError, NotFoundError
 from statebus.plugins import SearchHit
 from statebus.values import dump_json, to_json_data
-from statebus.web._http import json_response, logger, number, resolved
+from statebus.web._http import json_response, logger, number
 from statebus.web._settings import Settings, Where
 from statebus.web._show import Json, Show, hides, hides_call, shown_values
 
@@ -49,7 +49,7 @@ async def search(app: Settings, request: Request) -> Response:
     query, tool = words_and_tool(request)
     if (limit := number(request, "limit")) == 0:
         raise InvalidValueError("limit: expected 1 or more", "limit")
-    where = await resolved(app.list_where(request)) if app.list_where else None
+    where = await app.where(request)
     role = request.query_params.get("role") or None
 
     async def readable(session_id: str) -> ImmutableState | None:

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from statebus import Message, StateBus
 from statebus.plugins import Catalog
 from statebus.web._dispatch import Dispatcher
-from statebus.web._http import Gate
+from statebus.web._http import Gate, resolved
 from statebus.web._index import LogIndexes
 from statebus.web._show import Show
 from statebus.web._sse import IsAllowed
@@ -37,6 +37,10 @@ class Settings:
     new_metadata: NewMetadata | None
     catalog: Catalog | None
     reauthorize: bool
+
+    async def where(self, request: Request) -> Where:
+        """Return the metadata that a session must have to be listed or found for this request."""
+        return await resolved(self.list_where(request)) if self.list_where else None
 
     def recheck(self, request: Request, session_id: str) -> IsAllowed | None:
         """Return what an open stream asks, to learn whether its client may still read."""

@@ -22,6 +22,8 @@ from statebus.events import Event
 from statebus.values import to_json_data
 
 Json = dict[str, Any]
+#: The text of an erased message, in the protocols that have no mark for one.
+ERASED = "[erased]"
 
 
 def names_or_flag(value: bool | Iterable[str], name: str) -> bool | frozenset[str]:
@@ -162,6 +164,10 @@ def shown_block(block: Block, show: Show) -> Json:
     if isinstance(block, ToolResultBlock) and not isinstance(block.content, str):
         data["content"] = [shown_block(part, show) for part in block.content]
     return data
+
+
+def shown_failure(state: ImmutableState, show: Show) -> str:
+    return (state.error if show.errors else None) or "The turn failed."
 
 
 def in_full(value: Task | Usage) -> Json:

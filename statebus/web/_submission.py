@@ -24,9 +24,6 @@ from statebus.web._http import Action, resolved
 from statebus.web._settings import Settings
 from statebus.web._show import allows, hides_call
 
-__all__ = ["Answer", "Cut", "FileId", "Outcome", "Result", "Said", "Submission", "Upload"]
-__all__ += ["is_client_call", "is_known", "submit"]
-
 
 class FileId(NamedTuple):
     """An attachment of the session."""
@@ -105,7 +102,11 @@ async def is_known(app: Settings, session: Session, state: ImmutableState, messa
 
 
 async def submit(app: Settings, request: Request, session: Session, asked: Submission) -> Outcome:
-    """A tab posts a refused message again before each later one, which that must not hold up."""
+    """Store what a client asks for, and have it answered.
+
+    A tab keeps a message that was refused, and posts it again before each later one. So if several
+    messages are refused together, the newest is tried alone.
+    """
     try:
         return await _submit(app, request, session, asked)
     except (HTTPException, InvalidValueError, NotFoundError) as error:

@@ -9,7 +9,7 @@ from statebus import Block, ImageBlock, Session, TextBlock
 from statebus.errors import InvalidValueError
 from statebus.web._answers import Answer, edited_input
 from statebus.web._attachments import Addresses, upload_limit
-from statebus.web._http import optional, required
+from statebus.web._http import objects, offered_tool, optional, required
 from statebus.web._settings import Settings
 from statebus.web._show import Json
 from statebus.web._submission import FileId, Result, Said, Upload
@@ -34,14 +34,7 @@ class RunInput:
         self._body = body
 
     def offered_tools(self) -> list[Json]:
-        return [
-            {
-                "name": tool["name"],
-                "description": optional(tool, "description", str) or "",
-                "parameters": optional(tool, "parameters", dict) or {"type": "object"},
-            }
-            for tool in _objects(self._body, "tools")
-        ]
+        return [offered_tool(tool["name"], tool) for tool in _objects(self._body, "tools")]
 
     def context(self) -> list[Json]:
         return [
@@ -103,10 +96,7 @@ async def read_run(
 
 
 def _objects(body: Json, name: str) -> Sequence[Json]:
-    items = optional(body, name, list) or []
-    if not all(isinstance(item, dict) for item in items):
-        raise InvalidValueError(f"{name}: expected a list of objects", name)
-    return items
+    return [] if body.get(name) is None else objects(body, name)
 
 
 def _answer(entry: Json) -> Answer:

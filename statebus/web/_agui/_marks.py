@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from statebus import ImmutableState
 from statebus.values import to_json_data
-from statebus.web._cuts import is_users
+from statebus.web._cuts import is_busy, is_users
 from statebus.web._http import optional, required
 from statebus.web._settings import Settings
 from statebus.web._show import Json, allows
@@ -29,8 +29,7 @@ class Mark(NamedTuple):
     @classmethod
     def of(cls, app: Settings, state: ImmutableState) -> Self:
         # A queued message counts only if it is next, since others may yet get ahead of the rest.
-        is_busy = state.run_id is not None or state.turn_id is not None
-        messages = chain(() if is_busy else state.inbox[:1], reversed(state.messages))
+        messages = chain(() if is_busy(state) else state.inbox[:1], reversed(state.messages))
         newest = next((message.id for message in messages if is_users(message, app.show)), None)
         digests = {
             key: digest(to_json_data(value))

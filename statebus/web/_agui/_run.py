@@ -11,7 +11,7 @@ from statebus.web._agui._reply import GrowingReply
 from statebus.web._agui._transcript import Transcript, results
 from statebus.web._following import Ending, RunWatch
 from statebus.web._settings import Settings
-from statebus.web._show import Json, allows, hides, hides_call, shown_values
+from statebus.web._show import Json, allows, hides, hides_call, shown_failure, shown_values
 from statebus.web._sse import frame
 from statebus.web._submission import Outcome, is_client_call
 
@@ -128,8 +128,8 @@ class Run:
 
     def _last_event(self, ending: Ending) -> Json:
         if ending.kind == "failed":
-            text = self.state.error if self._app.show.errors else None
-            return {"type": "RUN_ERROR", "message": text or "The turn failed.", "code": ending.code}
+            text = shown_failure(self.state, self._app.show)
+            return {"type": "RUN_ERROR", "message": text, "code": ending.code}
         last: Json = {"type": "RUN_FINISHED", **self._ids}
         if ending.kind == "cancelled":
             last["outcome"] = {"type": "cancelled"}

@@ -18,12 +18,10 @@ from statebus import (
 )
 from statebus.values import dump_json
 from statebus.web._attachments import RASTER, Addresses, essence
-from statebus.web._show import Json, Show, hides
+from statebus.web._show import ERASED, Json, Show, hides
 
 #: The client refuses a frame of over 10 MB, so the oldest messages are left out of a longer one.
 _MAX_SNAPSHOT = 8 * 2**20
-#: The protocol has no mark for an erased message, so this is its text.
-_ERASED = "[erased]"
 
 
 class Text(NamedTuple):
@@ -81,7 +79,7 @@ class Transcript(NamedTuple):
     def _text(self, message: Message) -> str:
         """Only users' and tools' messages can have parts, so here a file is a line of the text."""
         if message.erased:
-            return _ERASED
+            return ERASED
         return "".join(
             block.text
             if isinstance(block, TextBlock)
@@ -149,7 +147,7 @@ def _answered_keys(state: ImmutableState) -> dict[str, list[str]]:
 def results(message: Message, answers: Sequence[str], addresses: Addresses) -> Iterator[Json]:
     for index, (key, result) in enumerate(zip(answers, message.tool_results, strict=True)):
         id = message.id if len(message.content) == 1 else f"{message.id}:result{index}"
-        said = _ERASED if message.erased else result.content
+        said = ERASED if message.erased else result.content
         content = said if isinstance(said, str) else content_of(said, addresses)
         error = {"error": result.error_type or "error"} if result.is_error else {}
         yield {"id": id, "role": "tool", "toolCallId": key, "content": content, **error}

@@ -223,7 +223,9 @@ class Reader:
             before = earlier[-1].id.removesuffix(REPLY)
             before = before and self._in_place_of(before)
         elif self._renderer.page(state)[1]:
-            raise HTTPException(409, "name the edited message as messageId: earlier ones exist")
+            raise HTTPException(
+                409, "this page lacks the earliest messages; name the edited one as messageId"
+            )
         else:
             before = START
         if is_queued(state, before):

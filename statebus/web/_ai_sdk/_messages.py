@@ -24,16 +24,15 @@ from statebus import (
 from statebus.errors import InvalidValueError
 from statebus.values import dump_json, load_json, thaw
 from statebus.web._attachments import Addresses
-from statebus.web._cuts import has_message, is_queued, is_users
+from statebus.web._cuts import has_message, is_busy, is_queued, is_users
 from statebus.web._settings import Settings
-from statebus.web._show import Json, Show, hides, of_shown_calls, shown_values
+from statebus.web._show import ERASED, Json, Show, hides, of_shown_calls, shown_values
 from statebus.web._submission import is_client_call
 
 REPLY = ":reply"
 #: The question of whatever comes before the first user message. No message has this id.
 START = ""
 _MAX_PAGE = 8 * 2**20
-_ERASED = "[erased]"
 
 
 def merged(old: object, new: object) -> object:
@@ -100,7 +99,7 @@ class Renderer:
         if hides(message, self.app.show):
             return {}
         queued = is_queued(state, message.id)
-        parts = [_text(_ERASED)] if message.erased else self._content(message.content)
+        parts = [_text(ERASED)] if message.erased else self._content(message.content)
         metadata = _alternatives(
             [message.id] if queued else state.alternatives(message.id), message
         )
@@ -157,7 +156,7 @@ class Renderer:
     ) -> list[Json]:
         if hides(message, self.app.show):
             return []
-        parts = [_text(_ERASED) | {"state": stage}] if message.erased else []
+        parts = [_text(ERASED) | {"state": stage}] if message.erased else []
         for index, block in enumerate(message.content):
             if isinstance(block, TextBlock):
                 parts.append(_text(block.text) | {"state": stage})
@@ -196,7 +195,7 @@ class Renderer:
         holder = _holder(state, record)
         if holder is None or hides(holder, self.app.show):
             return {"state": "output-available", "output": None}
-        text = _ERASED if holder.erased else result.text
+        text = ERASED if holder.erased else result.text
         if record.outcome == "denied":
             approval = {"id": record.call.key, "approved": False, "reason": text}
             return {"state": "output-denied", "approval": approval}
@@ -236,7 +235,7 @@ def _decided(state: ImmutableState, records: list[ToolCall]) -> list[ToolCall]:
     It is not yet known whose they are, and the client posts no answer while it shows an open call.
     """
     is_waiting = any(record.status in ("asking", "submitted") for record in records)
-    if is_waiting or state.turn_id is not None or state.run_id is not None:
+    if is_waiting or is_busy(state):
         while records and records[-1].status == "pending":
             records = records[:-1]
     return records

@@ -13,7 +13,7 @@ from statebus.web._ai_sdk._chunks import is_same_json
 from statebus.web._ai_sdk._messages import REPLY
 from statebus.web._answers import Answer, edited_input
 from statebus.web._attachments import Addresses
-from statebus.web._http import optional, required
+from statebus.web._http import objects, offered_tool, optional, required
 from statebus.web._show import Json
 from statebus.web._submission import FileId, Result, Said, Upload
 
@@ -41,11 +41,11 @@ class Posted(NamedTuple):
 
 def history_of(body: Json) -> list[Posted]:
     history = []
-    for item in _objects(body, "messages"):
+    for item in objects(body, "messages"):
         id, role = required(item, "id", str), required(item, "role", str)
         if role not in ("system", "user", "assistant"):
             raise InvalidValueError("role: expected 'system', 'user' or 'assistant'", "role")
-        history.append(Posted(id, role, _objects(item, "parts")))
+        history.append(Posted(id, role, objects(item, "parts")))
     return history
 
 
@@ -81,22 +81,7 @@ def result_of(key: str, part: Json) -> Result | None:
 def tools_of(body: Json) -> list[Json]:
     """Read assistant-ui's description of the tools that the page runs."""
     described = required(body, "tools", dict)
-    tools = {name: required(described, name, dict) for name in described}
-    return [
-        {
-            "name": name,
-            "description": optional(tool, "description", str) or "",
-            "parameters": optional(tool, "parameters", dict) or {"type": "object"},
-        }
-        for name, tool in tools.items()
-    ]
-
-
-def _objects(data: Json, name: str) -> list[Json]:
-    items = required(data, name, list)
-    if not all(isinstance(item, dict) for item in items):
-        raise InvalidValueError(f"{name}: expected a list of objects", name)
-    return items
+    return [offered_tool(name, required(described, name, dict)) for name in described]
 
 
 def _block(part: Json, addresses: Addresses) -> Block | FileId | Upload:

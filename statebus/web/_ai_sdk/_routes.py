@@ -1,10 +1,8 @@
 """The three routes: a chat's requests, its history, and the stream of its last reply."""
 
-import re
 from functools import partial
 from urllib.parse import quote
 
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -14,20 +12,19 @@ from statebus.web._ai_sdk._intent import Reader
 from statebus.web._ai_sdk._messages import REPLY, START, Renderer, answer_to, questions
 from statebus.web._ai_sdk._stream import Reply, stream
 from statebus.web._attachments import Addresses
-from statebus.web._cuts import is_queued
+from statebus.web._cuts import is_busy, is_queued
 from statebus.web._http import PRIVATE, json_response, required
+from statebus.web._routing import route, session_id_of
 from statebus.web._settings import Settings
 from statebus.web._submission import submit
 
 
 def ai_sdk_routes(app: Settings) -> list[Route]:
-    reads = [
-        Route("/ai-sdk/{id:path}/messages", partial(_messages, app)),
-        Route("/ai-sdk/{id:path}/stream", partial(_resume, app)),
+    return [
+        route("/ai-sdk", partial(_post, app), "POST"),
+        route("/ai-sdk/{id:path}/messages", partial(_messages, app), "GET", "HEAD"),
+        route("/ai-sdk/{id:path}/stream", partial(_resume, app), "GET"),
     ]
-    for route in reads:
-        route.path_regex = re.compile(route.path_regex.pattern, re.DOTALL)  # Ids can span lines.
-    return [Route("/ai-sdk", partial(_post, app), methods=["POST"]), *reads]
 
 
 async def _post(app: Settings, request: Request) -> Response:
@@ -60,26 +57,21 @@ async def _messages(app: Settings, request: Request) -> Response:
 
 
 async def _resume(app: Settings, request: Request) -> Response:
-    """Replay a reply that has ended too, since the client may have lost the end of it."""
+    """Stream the last reply even if it has ended, since the client may have lost its end."""
     session, renderer, state = await _open(app, request, _session_id(request))
-    if request.method == "HEAD":
-        raise HTTPException(405, "use GET here", {"allow": "GET"})
     question = next(questions(state, app.show))
     places = answer_to(state, question, app.show)
-    is_busy = state.turn_id is not None or state.run_id is not None
     if is_queued(state, state.run_id):
         question = state.run_id or question
-    elif state.inbox and not is_busy:
+    elif state.inbox and not is_busy(state):
         question = state.inbox[0].id
-    elif not (is_busy or state.status == "error" or renderer.stored_parts(state, places)):
+    elif not (is_busy(state) or state.status == "error" or renderer.stored_parts(state, places)):
         return Response(status_code=204, headers=PRIVATE)
     return stream(app, request, session, Reply(renderer, state, question, rejoins=True))
 
 
 def _session_id(request: Request) -> str:
-    id: str = request.path_params["id"]
-    # For ids that a path cannot carry, such as "..".
-    return request.query_params.get("id", id) if id == "-" else id
+    return session_id_of(request, request.path_params["id"])
 
 
 async def _open(

@@ -14,7 +14,7 @@ from statebus.web._ai_sdk._messages import REPLY, START, Renderer, answer_to
 from statebus.web._cuts import has_message, is_queued
 from statebus.web._following import Ending, RunWatch, relay
 from statebus.web._settings import Settings
-from statebus.web._show import Json, hides_call
+from statebus.web._show import Json, hides_call, shown_failure
 from statebus.web._sse import Stream, Write, frame, frames
 from statebus.web._submission import is_client_call
 
@@ -157,8 +157,8 @@ class Reply:
         if self._has_erasure or ending.kind == "cancelled" or has_next:
             yield _RELOAD
         if ending.kind == "failed":
-            text = self.state.error if self._app.show.errors else None
-            yield {"type": "error", "errorText": text or "The turn failed."}
+            text = shown_failure(self.state, self._app.show)
+            yield {"type": "error", "errorText": text}
         elif ending.kind == "cancelled":
             yield from ({"type": "abort"}, {"type": "finish", "finishReason": "other"})
         else:

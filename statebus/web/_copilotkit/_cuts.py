@@ -12,10 +12,10 @@ from statebus import ImmutableState, Message
 from statebus.web._agui._input import RunInput
 from statebus.web._agui._marks import Mark
 from statebus.web._agui._transcript import Transcript, content_of
-from statebus.web._cuts import has_message, is_queued, is_users
+from statebus.web._cuts import Cut, has_message, is_queued, is_users
 from statebus.web._settings import Settings
 from statebus.web._show import Json
-from statebus.web._submission import Cut, Submission
+from statebus.web._submission import Submission
 
 
 def with_cut(app: Settings, state: ImmutableState, asked: RunInput, new: Submission) -> Submission:

@@ -1,6 +1,5 @@
 """The four routes that CopilotKit's client calls."""
 
-import re
 from functools import partial
 
 import attrs
@@ -18,6 +17,7 @@ from statebus.web._copilotkit._run import PageRun
 from statebus.web._copilotkit._stop import note_queued, stop_run
 from statebus.web._following import follow
 from statebus.web._http import json_response, optional
+from statebus.web._routing import route
 from statebus.web._settings import Settings
 from statebus.web._show import hides
 from statebus.web._submission import Outcome, submit
@@ -30,13 +30,11 @@ _ROUTE = "/copilotkit/agent/"
 
 
 def copilotkit_routes(app: Settings) -> list[Route]:
-    stop = Route(_ROUTE + "{agent}/stop/{thread:path}", partial(_stop, app), methods=["POST"])
-    stop.path_regex = re.compile(stop.path_regex.pattern, re.DOTALL)  # Ids can span lines.
     return [
         Route("/copilotkit/info", _info),
         Route(_ROUTE + "{agent}/run", partial(_run, app), methods=["POST"]),
         Route(_ROUTE + "{agent}/connect", partial(_connect, app), methods=["POST"]),
-        stop,
+        route(_ROUTE + "{agent}/stop/{thread:path}", partial(_stop, app), "POST"),
     ]
 
 

@@ -7,7 +7,7 @@ from starlette.requests import Request
 
 from statebus import ImmutableState, Session, events
 from statebus.web._agui._marks import digest
-from statebus.web._cuts import is_queued
+from statebus.web._cuts import is_busy, is_queued
 from statebus.web._index import newest_first
 from statebus.web._settings import Settings
 from statebus.web._show import hides
@@ -31,7 +31,7 @@ async def stop_run(app: Settings, request: Request, session: Session, run_id: st
     await app.gate.require(request, session.id, "cancel")
     state = await session.snapshot()
     queued = await _queued_by(session, state, run_id) if run_id is not None else None
-    if run_id is None and state.run_id is None and state.turn_id is None:
+    if run_id is None and not is_busy(state):
         # A page that has only connected is watching for the next run to start.
         queued = next((m.id for m in state.inbox[:1] if not hides(m, app.show)), None)
     if queued is not None:

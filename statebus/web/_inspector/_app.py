@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 from statebus import ImmutableState, Session, StateBus
 from statebus.errors import StateBusError, StoreError, ToolStateError
-from statebus.plugins._catalog._finder import Finder
+from statebus.plugins._catalog import Finder
 from statebus.web._answers import refuse_if_run_ended
 from statebus.web._app import create_app
 from statebus.web._http import Action, Gate, error_response, json_response, number, required
@@ -23,6 +23,7 @@ from statebus.web._inspector._guard import Guard
 from statebus.web._inspector._history import Histories, History
 from statebus.web._inspector._outline import outline
 from statebus.web._listing import page_limit
+from statebus.web._routing import route
 from statebus.web._show import Json, Show
 from statebus.web._view import view
 
@@ -61,7 +62,7 @@ def inspector_app(bus: StateBus, finder: Finder, token: str, chat: Chat | None) 
             _file("/", _FOLDER / "index.html"),
             *(_file(f"/static/{path.name}", path) for path in (_FOLDER / "static").iterdir()),
             Route("/inspect/options", routes.options),
-            Route("/inspect/watch/sessions", finding.watch),
+            route("/inspect/watch/sessions", finding.watch, "GET"),
             Route("/inspect/previews", finding.previews),
             Route("/inspect/named", finding.named),
             Route("/inspect/search", finding.search),

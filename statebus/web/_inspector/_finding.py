@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from statebus import ImmutableState, Message, SessionInfo, StateBus
 from statebus.errors import InvalidValueError, StateBusError
-from statebus.plugins._catalog._finder import Finder
+from statebus.plugins._catalog import Finder
 from statebus.web._http import json_response, number
 from statebus.web._search import Match, matches, state_of, words_and_tool
 from statebus.web._show import Json, Show

@@ -22,8 +22,7 @@ from statebus.errors import (
     StateBusError,
 )
 from statebus.events import ContentErased, Event, StateReset
-from statebus.plugins._catalog import _prices
-from statebus.plugins._catalog._spending import Meter
+from statebus.plugins._catalog import Meter, load_prices
 
 _STRIDE = 250
 _CHART_POINTS = 400
@@ -113,7 +112,7 @@ class History:
         if call := self._meter.take(event):
             _, calls, unpriced, dollars = self._costs[-1]
             if not calls:
-                await anyio.to_thread.run_sync(_prices.library)
+                await anyio.to_thread.run_sync(load_prices)
             price = call.dollars()
             unpriced, dollars = unpriced + (price is None), dollars + (price or 0)
             self._costs.append(Cost(event.seq, calls + 1, unpriced, dollars))

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 
 from statebus import StateBus
 from statebus.errors import SetupError
-from statebus.plugins._catalog._finder import finder_of
+from statebus.plugins._catalog import finder_of
 from statebus.web._inspector._app import Chat, inspector_app
 
 _HOST = "127.0.0.1"
