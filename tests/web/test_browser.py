@@ -125,6 +125,7 @@ async def test_the_examples_buttons_outlast_other_changes_and_go_with_their_run(
     async with Worker("examples.fastapi_chat:app", STATEBUS_STORE="chat.db") as server:
         await page.goto(server.url)
         await say(page, "save")
+        await page.get_by_text("You said").wait_for()  # Until then it too can be withdrawn.
         await say(page, "First")
         await page.get_by_role("button", name="Withdraw").wait_for()
         button = await page.get_by_role("button", name="Withdraw").element_handle()

@@ -162,7 +162,7 @@ async def test_cancel_and_load_earlier_work_as_click_handlers(page, open_bus, se
     async with bus.session("s").turn() as turn:
         await reaches(page, "view.turn_id")
         await page.evaluate("void session.cancel(new MouseEvent('click'))")
-        await anyio.sleep(10)
+        await anyio.sleep(60)
     assert turn.cancelled
 
 

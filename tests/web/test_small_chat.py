@@ -16,7 +16,7 @@ AT_END = (
 
 @pytest.fixture
 async def server(tmp_path):
-    async with Worker("examples.fastapi_chat:app", STATEBUS_STORE=str(tmp_path / "bus.db")) as app:
+    async with Worker("tests.web.held_chat:app", STATEBUS_STORE=str(tmp_path / "bus.db")) as app:
         yield app
 
 
@@ -52,8 +52,8 @@ async def test_a_double_click_approves_once_and_a_cut_reply_is_marked(page, serv
     await page.get_by_text("Anything else?").wait_for()
     assert len(approvals) == 1
 
-    await say(page, "word " * 200)
-    await page.get_by_text("You said: word").wait_for()
+    await say(page, "hold")
+    await page.get_by_text("Holding").wait_for()
     await page.get_by_role("button", name="Stop").click()
     await page.wait_for_function(
         """() => [...document.querySelectorAll(".cut")].some(

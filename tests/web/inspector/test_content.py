@@ -46,7 +46,7 @@ async def test_the_end_stays_in_view_when_a_picture_loads(app, url, page, expect
     await session.add_message(Message.assistant("A black square"))
     await page.goto(url)
     await expect(page.locator("#messages img")).to_have_js_property("naturalWidth", 300)
-    await expect(page.get_by_text("A black square")).to_be_in_viewport(timeout=5000)
+    await expect(page.get_by_text("A black square")).to_be_in_viewport()
 
 
 async def test_an_attached_picture_shows_and_an_early_file_is_listed(app, url, page, expect):

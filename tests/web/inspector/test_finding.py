@@ -46,7 +46,7 @@ async def test_every_session_is_found_by_id_title_text_and_tool(app, url, page, 
     await expect(ids.first).to_have_text("user-2")
     await box.fill(" user-1 ")
     await box.press("Enter")
-    await expect(page.locator("#title")).to_have_text("user-1", timeout=10_000)
+    await expect(page.locator("#title")).to_have_text("user-1")
     await box.fill("GUEST7 hello")
     await expect(ids).to_have_text(["user-7"])
     await box.fill("lugg")
