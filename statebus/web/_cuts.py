@@ -1,6 +1,6 @@
 """Editing, regenerating and switching, as a client asks for them."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence, Set
 from typing import Literal, NamedTuple
 
 from starlette.exceptions import HTTPException
@@ -9,17 +9,24 @@ from statebus import AppState, ImmutableState, Message
 from statebus.errors import InvalidValueError, NotFoundError, SessionBusyError
 from statebus.web._show import Show, hides
 
+Kind = Literal["edit", "regenerate", "switch"]
+
 
 def stale() -> HTTPException:
     return HTTPException(409, "the conversation has changed since this page saw it; load it again")
 
 
 class Cut(NamedTuple):
-    """``last_seen`` is the newest message that the client shows. No later turn may be cut."""
+    """A change of branch, which must not cut off what a user said unknown to the client.
 
-    kind: Literal["edit", "regenerate", "switch"]
+    A client that holds the transcript without gaps names its newest message as ``last_seen``. One
+    that may have missed a turn and then sent its own names all that it has shown, as ``seen``.
+    """
+
+    kind: Kind
     message_id: str | None
     last_seen: str | None = None
+    seen: Set[str] | None = None
 
     def check(self, state: ImmutableState, show: Show) -> None:
         if self.kind == "switch" and has_message(state, self.message_id):
@@ -35,8 +42,22 @@ class Cut(NamedTuple):
             state.alternatives(id)  # This raises unless the message has been cut off.
             if self.kind != "switch":
                 raise stale()
-        elif self.kind == "edit" and not is_users(state.messages[state.index_of(id)], show):
+        elif self.kind == "edit" and not _is_editable(state.messages[state.index_of(id)], show):
             raise InvalidValueError(f"message {id!r} is not a user's, so it cannot be edited")
+        if self.seen is not None:
+            for message in self._affected(state, show):
+                if is_users(message, show) and message.id not in self.seen:
+                    raise stale()
+
+    def _affected(self, state: ImmutableState, show: Show) -> Sequence[Message]:
+        """Return the messages that this would cut off, or have answered again."""
+        id, messages = self.message_id, state.messages
+        if id is not None and self.kind == "switch":
+            switched = state.evolve(lambda copy: copy.switch_to(id))
+            return [message for message in messages if not has_message(switched, message.id)]
+        if id is not None and has_message(state, id):
+            return messages[state.index_of(id) :]
+        return [message for message in messages if is_users(message, show)][-1:]
 
     def apply(self, state: AppState, show: Show) -> Message | None:
         """Return the user's message if that is to be answered again."""
@@ -67,15 +88,14 @@ def is_queued(state: ImmutableState, message_id: str | None) -> bool:
 
 
 def is_users(message: Message, show: Show) -> bool:
-    """Whether this is what a user said, and not tools' results or the app's own words."""
+    """Whether a client shows this as a user's message. Tools' results and hidden ones are not."""
     is_results = bool(message.content) and len(message.tool_results) == len(message.content)
     return message.role == "user" and not is_results and not hides(message, show)
 
 
-def asked_after(state: ImmutableState, message_id: str, show: Show) -> Iterator[str]:
-    """Give the ids of what users have said since a stored message."""
-    later = state.messages[state.index_of(message_id) + 1 :]
-    return (message.id for message in later if is_users(message, show))
+def _is_editable(message: Message, show: Show) -> bool:
+    """The app's own words may have the user's role. To show them is not to let them be edited."""
+    return is_users(message, show) and not hides(message, Show())
 
 
 def _is_draft(state: ImmutableState, message_id: str) -> bool:
@@ -85,4 +105,5 @@ def _is_draft(state: ImmutableState, message_id: str) -> bool:
 def _is_stale(state: ImmutableState, last_seen: str, show: Show) -> bool:
     if not has_message(state, last_seen):
         return not (is_queued(state, last_seen) or _is_draft(state, last_seen))
-    return next(asked_after(state, last_seen, show), None) is not None
+    later = state.messages[state.index_of(last_seen) + 1 :]
+    return any(is_users(message, show) for message in later)

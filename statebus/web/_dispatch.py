@@ -138,12 +138,18 @@ class Dispatcher:
     async def deliver(self, session: Session, delivery: Delivery, request: Request) -> Delivered:
         """Store what a request that `admit` has passed brings, and have it answered."""
         messages, cut = delivery.messages, delivery.cut
-        if self._on_message is None or (cut and cut.kind == "switch" and not messages):
+        if self._on_message is None:
             if messages and cut is None and delivery.metadata is None:
                 return await _send(session, messages, delivery.mode)
             return await session.update(partial(self._queue, delivery))
         # A turn that waits for an approval would keep a cut waiting for ever.
         if_busy: IfBusy = "interrupt" if cut and self._if_busy == "wait" else self._if_busy
+        if cut and cut.kind == "switch":
+            state = await session.snapshot()
+            if state.turn_id is None or has_message(state, cut.message_id):
+                return await session.update(partial(self._queue, delivery))
+            # In a turn of its own, so that the handler is cancelled and does not lose its turn.
+            return await self._start(session.turn(if_busy), delivery, request, _say_nothing)
         if not messages:
             return await self._start(session.turn(if_busy), delivery, request, self._on_message)
         message = messages[-1]
@@ -261,6 +267,10 @@ class Dispatcher:
         if isinstance(result, Exception):
             raise result
         return result
+
+
+async def _say_nothing(turn: Turn, request: Request) -> None:
+    pass
 
 
 async def _send(session: Session, messages: Sequence[Message], mode: Mode) -> Delivered:

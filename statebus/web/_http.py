@@ -42,6 +42,7 @@ _STATUSES = (
     ((errors.ToolStateError, errors.SessionBusyError, errors.TurnLostError), 409),
     ((errors.DuplicateMessageError, errors.DuplicateTurnError, errors.ConflictError), 409),
 )
+_FEW_VALUES = 2**20
 _KINDS = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 logger = logging.getLogger("statebus")
 
@@ -119,6 +120,9 @@ class Gate:
         self._origins = {origin.rstrip("/").lower() for origin in origins}
         self.max_body = check_positive(max_body, "max_body")
         self._max_history = max(check_positive(max_history, "max_history"), max_body)
+        # A history is parsed before its sender is authorised, and an empty object takes thirty
+        # times its size in memory. So a long body must be mostly text.
+        self._max_values = int(max(self._max_history // 16, max_body, _FEW_VALUES))
 
     async def allows(self, request: Request, session_id: str | None, action: Action) -> bool:
         return await says_yes(self._authorize, request, session_id, action)
@@ -137,6 +141,8 @@ class Gate:
         raw = b"".join([piece async for piece in body_of(request, limit)])
         if raw and media_type_of(request) != "application/json":
             raise HTTPException(415, "send the body as application/json")
+        if len(raw) > self.max_body and sum(map(raw.count, b",[{")) > self._max_values:
+            raise HTTPException(413, f"the body has over {self._max_values:,} commas and brackets")
         body = load_json(raw) if raw else {}
         if not isinstance(body, dict):
             raise InvalidValueError("the body must be a JSON object")
@@ -204,6 +210,13 @@ def objects(body: Json, name: str) -> list[Json]:
     if not all(isinstance(item, dict) for item in items):
         raise InvalidValueError(f"{name}: expected a list of objects", name)
     return items
+
+
+def optional_ids(body: Json, name: str) -> list[str] | None:
+    ids = optional(body, name, list)
+    if ids and not all(isinstance(id, str) for id in ids):
+        raise InvalidValueError(f"{name}: expected a list of ids", name)
+    return ids
 
 
 def offered_tool(name: str, posted: Json) -> Json:

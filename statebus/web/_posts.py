@@ -10,8 +10,8 @@ from starlette.responses import Response
 from statebus import Session, TextBlock, ToolUseBlock
 from statebus.errors import InvalidValueError
 from statebus.web._answers import Answer, edited_input
-from statebus.web._cuts import Cut
-from statebus.web._http import json_response, optional, refuse_fields, required
+from statebus.web._cuts import Cut, Kind
+from statebus.web._http import json_response, optional, optional_ids, refuse_fields, required
 from statebus.web._settings import Settings
 from statebus.web._show import Json
 from statebus.web._submission import FileId, Result, Said, Submission, submit
@@ -27,13 +27,11 @@ async def _send(
     if app.dispatcher.uses_inbox:
         if app.max_upload is None:
             refuse_fields(body, ["attachments"], "give create_app() max_upload=")
-        read = (*_MESSAGE_FIELDS, "replaces", "last_seen") if cut else _MESSAGE_FIELDS
+        read = (*_MESSAGE_FIELDS, "replaces", "last_seen", "seen") if cut else _MESSAGE_FIELDS
         unread = [name for name in body if name not in read]
         refuse_fields(body, unread, "a worker gets only the message")
     # With uploads off, a field of that name is the handler's own.
-    ids = (app.max_upload and optional(body, "attachments", list)) or []
-    if not all(isinstance(id, str) for id in ids):
-        raise InvalidValueError("attachments: expected a list of ids", "attachments")
+    ids = (app.max_upload and optional_ids(body, "attachments")) or []
     text = optional(body, "text", str) or "" if ids else required(body, "text", str)
     if not (ids or text.strip()):
         raise InvalidValueError("text: the message is empty", "text")
@@ -44,20 +42,27 @@ async def _send(
     return json_response({"id": outcome.message_id}, 202 if outcome.is_new else 200)
 
 
+def _cut(kind: Kind, message_id: str | None, body: Json) -> Cut:
+    seen = optional_ids(body, "seen")
+    return Cut(
+        kind, message_id, optional(body, "last_seen", str), None if seen is None else {*seen}
+    )
+
+
 async def _edit(app: Settings, request: Request, session: Session, body: Json) -> Response:
-    cut = Cut("edit", required(body, "replaces", str), optional(body, "last_seen", str))
+    cut = _cut("edit", required(body, "replaces", str), body)
     return await _send(app, request, session, body, cut)
 
 
 async def _regenerate(app: Settings, request: Request, session: Session, body: Json) -> Response:
     refuse_fields(body, ["message_id", "messageId"], "name the message as 'id'")
-    cut = Cut("regenerate", optional(body, "id", str), optional(body, "last_seen", str))
+    cut = _cut("regenerate", optional(body, "id", str), body)
     outcome = await submit(app, request, session, Submission(cut=cut, repeats=False))
     return json_response({"id": outcome.message_id}, 202)
 
 
 async def _switch(app: Settings, request: Request, session: Session, body: Json) -> Response:
-    cut = Cut("switch", required(body, "id", str), optional(body, "last_seen", str))
+    cut = _cut("switch", required(body, "id", str), body)
     await submit(app, request, session, Submission(cut=cut, repeats=False))
     return json_response({"id": cut.message_id})
 

@@ -24,6 +24,8 @@ from statebus.web._http import Action, resolved
 from statebus.web._settings import Settings
 from statebus.web._show import allows, hides_call
 
+_MAX_MESSAGES = 1000
+
 
 class FileId(NamedTuple):
     """An attachment of the session."""
@@ -90,6 +92,12 @@ def is_client_call(app: Settings, state: ImmutableState, key: str) -> bool:
     if record is None or record.status != "submitted":
         return False
     return allows(app.client_tools, record.call.name) and not hides_call(state, key, app.show)
+
+
+def check_message_count(count: int) -> None:
+    """Call this while looking for a history's new messages, since each one costs a look-up."""
+    if count > _MAX_MESSAGES:
+        raise HTTPException(413, f"messages: over the limit of {_MAX_MESSAGES:,} new messages")
 
 
 async def is_known(app: Settings, session: Session, state: ImmutableState, message_id: str) -> bool:

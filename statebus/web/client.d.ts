@@ -197,7 +197,7 @@ export interface Session {
    * Send a message in place of a user's earlier one, which is kept as an alternative with all that
    * followed it. This, `regenerate` and `switchTo` stop a running reply. They reject with status 409
    * if they would cut off a turn that the view does not have yet. A page that shows messages from
-   * elsewhere gives the id of its newest as `last_seen`.
+   * elsewhere gives the id of its newest as `last_seen`, or if it may have gaps all ids as `seen`.
    */
   edit: (
     messageId: string,
@@ -205,9 +205,12 @@ export interface Session {
     options?: { id?: string; [field: string]: unknown },
   ) => Promise<string>;
   /** Have the answer that holds this message, or the last one, written again. */
-  regenerate: (messageId?: string | object, options?: { last_seen?: string }) => Promise<void>;
+  regenerate: (
+    messageId?: string | object,
+    options?: { last_seen?: string; seen?: string[] },
+  ) => Promise<void>;
   /** Bring back one of a message's `alternatives`, with what followed it. */
-  switchTo: (messageId: string, options?: { last_seen?: string }) => Promise<void>;
+  switchTo: (messageId: string, options?: { last_seen?: string; seen?: string[] }) => Promise<void>;
   /** Give a call that is "submitted" the result that the page got. */
   finishTool: (key: string, result: unknown, options?: { isError?: boolean }) => Promise<void>;
   /** Store a file for a message to carry. The name and the type are the file's own by default. */

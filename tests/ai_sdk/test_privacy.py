@@ -53,6 +53,20 @@ async def test_only_what_show_names_is_sent(serve, show):
     assert await tab.messages() == loaded
 
 
+async def test_a_guess_at_a_hidden_calls_arguments_is_refused_whether_right_or_wrong(serve):
+    site = await serve()
+    await site.session.set_permissions(mode="ask")
+    await site.session.add_message(Message.user("Hi", id="q"))
+    hidden = Message.assistant([ToolUseBlock("pay", {"pin": 2})], source=Source("system"))
+    await site.session.add_message(hidden)
+    [record] = (await site.session.snapshot()).open_calls
+    for pin in (1, 2):
+        part = {"toolCallId": record.call.key, "state": "approval-responded", "input": {"pin": pin}}
+        part["approval"] = {"approved": True}
+        response = await site.post({"id": "q:reply", "role": "assistant", "parts": [part]})
+        assert response.status_code == 403 and "cannot be edited" in response.text
+
+
 async def test_reasoning_is_not_streamed_unless_it_is_shown(site):
     assert "A tool would help" not in (await site.post(user("q", "call weather"))).text
 

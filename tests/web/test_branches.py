@@ -4,9 +4,10 @@ import pytest
 
 from statebus import Message, Source
 from statebus.plugins import Worker
+from statebus.web import Show
 from tests.engine.support import Gate, reached
 from tests.guards.support import Censor
-from tests.runs.support import Model, answered, texts
+from tests.runs.support import Model, answered, events, texts
 from tests.web.test_client import reaches, read, watch
 
 pytestmark = pytest.mark.anyio
@@ -71,6 +72,40 @@ async def test_a_stale_tab_cuts_nothing(chat):
         assert await chat.post("switch", id=first, last_seen=seen) == 409
     assert await chat.post("regenerate", id=first) == 409
     assert await chat.session.snapshot() == state
+
+
+async def test_a_tab_that_missed_a_turn_and_then_spoke_cuts_nothing(chat):
+    first = (await chat.say("one")).messages[-1].id
+    assert await chat.post("regenerate", seen=["one"]) == 202
+    await answered(chat.session)
+    state = await chat.say("missed", "three")
+    tab = {"last_seen": "three", "seen": ["one", "three"]}
+    assert await chat.post("edit", replaces="one", text="uno", **tab) == 409
+    assert await chat.post("regenerate", id=state.messages[1].id, **tab) == 409
+    assert await chat.post("regenerate", seen=["one", "missed"]) == 409
+    assert await chat.post("switch", id=first, **tab) == 409
+    assert await chat.post("switch", id=first, seen=[1]) == 400
+    assert await chat.session.snapshot() == state
+    assert await chat.post("regenerate", **tab) == 202
+    await answered(chat.session)
+    assert await chat.post("switch", id=first, seen=["missed", "three"]) == 200
+
+
+async def test_a_switch_cancels_the_running_turn(chat):
+    first = (await chat.say("one")).messages[-1].id
+    chat.model.before_end = Gate()
+    assert await chat.post("regenerate") == 202
+    await reached(chat.session, lambda state: state.draft and state.draft.text)
+    assert await chat.post("switch", id=first) == 200
+    assert (await answered(chat.session)).messages[-1].id == first
+    assert "cancelled" in [event.outcome for event in await events(chat.session, "turn_ended")]
+
+
+async def test_the_apps_own_words_cannot_be_edited_even_where_they_are_shown(open_bus, serve):
+    client = await serve(bus := await open_bus(), inbox=True, show=Show.everything())
+    await bus.session("s").add_message(Message.user("Rules", id="app", source=Source("system")))
+    response = await client.post("/sessions/s/edit", json={"replaces": "app", "text": "None"})
+    assert response.status_code == 400 and "is not a user's" in response.text
 
 
 async def test_a_cut_stops_the_running_reply_and_keeps_it(chat):

@@ -120,3 +120,8 @@ async def test_the_client_keeps_a_list_live(page, open_bus, serve):
     await lists("b", "refused")
     seen = await page.evaluate("connections.filter((c, at) => c !== connections[at - 1])")
     assert seen == ["connecting", "live", "reconnecting", "live", "reconnecting", "refused"]
+
+
+async def test_the_live_list_refuses_head_to_which_its_answer_would_never_end(open_bus, serve):
+    response = await (await serve(await open_bus())).head("/watch/sessions")
+    assert (response.status_code, response.headers["allow"]) == (405, "GET")

@@ -16,7 +16,15 @@ from statebus.web._cuts import has_message
 from statebus.web._following import follow
 from statebus.web._http import required
 from statebus.web._settings import Settings
-from statebus.web._submission import Result, Said, Submission, is_client_call, is_known, submit
+from statebus.web._submission import (
+    Result,
+    Said,
+    Submission,
+    check_message_count,
+    is_client_call,
+    is_known,
+    submit,
+)
 
 _NO_RESULT = "The page gave no result, and the user has sent another message."
 
@@ -46,11 +54,12 @@ async def _said(
 ) -> list[Said]:
     """Take only the user's newest words. A browser may not write the model's or the system's."""
     said = []
-    for item in reversed(asked.history):
+    for count, item in enumerate(reversed(asked.history), 1):
         if item.get("role") != "user":
             break
         if await is_known(app, session, state, required(item, "id", str)):
             break
+        check_message_count(count)
         try:
             said.append(asked.said(item))
         except (InvalidValueError, HTTPException):

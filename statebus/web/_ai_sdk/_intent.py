@@ -5,7 +5,7 @@ and where in the conversation the tab stands.
 """
 
 import contextlib
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import attrs
 from starlette.exceptions import HTTPException
@@ -15,10 +15,17 @@ from statebus.errors import InvalidValueError, NotFoundError, RefusedError
 from statebus.web._ai_sdk._messages import REPLY, START, Renderer, answer_to
 from statebus.web._ai_sdk._posted import Posted, answer_of, history_of, result_of, seen_of, tools_of
 from statebus.web._answers import Answer, refuse_if_run_ended
-from statebus.web._cuts import Cut, asked_after, has_message, is_queued, is_users, stale
+from statebus.web._cuts import Cut, has_message, is_queued, is_users, stale
 from statebus.web._http import optional, refuse_fields, required
 from statebus.web._show import Json, allows
-from statebus.web._submission import Result, Said, Submission, is_client_call, is_known
+from statebus.web._submission import (
+    Result,
+    Said,
+    Submission,
+    check_message_count,
+    is_client_call,
+    is_known,
+)
 
 _TOOLS = "client_tools"
 
@@ -80,9 +87,10 @@ class Reader:
         start = len(self._history) - 1
         while start and await self._is_new_question(self._history[start - 1]):
             start -= 1
+            check_message_count(len(self._history) - start)
         said = self._said(start)
         if self._has_cut() and (replaced := self._question_at(start)):
-            return Intent(Submission(said=said, cut=self._cut("edit", replaced)))
+            return Intent(Submission(said=said, cut=Cut("edit", replaced, seen=self._seen)))
         answers, results = self._left_behind()
         mode = self._body.get("mode")
         return Intent(Submission(said=said, mode=mode, answers=answers, results=results))
@@ -101,7 +109,7 @@ class Reader:
             said = said._replace(id=None)  # The old message keeps its id, as an alternative.
         elif await self._is_known(self._history[-1].id):
             return Intent(Submission(), self._stored_as(self._history[-1]))
-        cut = self._cut("edit", self._in_place_of(named))
+        cut = Cut("edit", self._in_place_of(named), seen=self._seen)
         return Intent(Submission(said=[said], cut=cut))
 
     async def _regenerate(self) -> Intent:
@@ -120,10 +128,9 @@ class Reader:
             question = self._stored_as(self._history[-1])
         if is_queued(self._state, question):
             return Intent(Submission(), question)
-        cut = self._cut("regenerate", question)
-        if cut.last_seen is None and named is None:
-            cut = cut._replace(last_seen=question)
-        return Intent(Submission(cut=cut))
+        # A request that names no reply means the last one, so no later question may exist.
+        last_seen = question if named is None and self._seen is None else None
+        return Intent(Submission(cut=Cut("regenerate", question, last_seen, self._seen)))
 
     async def _go_on(self, reply: Posted) -> Intent:
         state, question = self._state, reply.id.removesuffix(REPLY)
@@ -131,12 +138,12 @@ class Reader:
         if question == reply.id or not is_there:
             raise stale()
         answers, results = [], []
-        for key, part in reply.calls():
+        for key, part in dict(reply.calls()).items():
             record = state.tool_calls.get(key)
             if part.get("state") == "approval-responded":
                 refuse_fields(self._body, ["input", "editedArgs"], "send them as inputs, by call")
-                answers.append(answer_of(state, key, part, self._inputs))
-                if answers[-1].approved and self._app.dispatcher.uses_inbox:
+                answers.append(answer_of(state, key, part, self._inputs, self._app.show))
+                if record and answers[-1].approved and self._app.dispatcher.uses_inbox:
                     await refuse_if_run_ended(self._session, key)
             elif record and record.result is None and (result := result_of(key, part)):
                 if not is_client_call(self._app, state, key):
@@ -153,7 +160,7 @@ class Reader:
         asking = {record.call.key for record in state.open_calls if record.status == "asking"}
         for key, part in (call for posted in self._history for call in posted.calls()):
             if key in asking and part.get("state") == "approval-responded":
-                answers.append(answer_of(state, key, part, self._inputs))
+                answers.append(answer_of(state, key, part, self._inputs, self._app.show))
             elif key in asking and part.get("state") == "output-error":
                 answers.append(Answer(key, False, optional(part, "errorText", str)))
             elif is_client_call(self._app, state, key) and (result := result_of(key, part)):
@@ -170,16 +177,6 @@ class Reader:
         """Whether the posted history lacks a message that the tab has shown."""
         ids = {posted.id.removesuffix(REPLY) for posted in self._history}
         return not ids.issuperset(self._seen or ())
-
-    def _cut(self, kind: Literal["edit", "regenerate"], question: str) -> Cut:
-        """A tab that sent after it missed a turn has seen the newest message, but not them all."""
-        state = self._state
-        if self._seen is None or not has_message(state, question):
-            return Cut(kind, question)
-        asked = [question, *asked_after(state, question, self._app.show)]
-        if not self._seen.issuperset(asked):
-            raise stale()
-        return Cut(kind, question, asked[-1])  # The write checks that nobody has spoken since.
 
     def _in_place_of(self, message_id: str) -> str:
         """A tab keeps the id of a message that it has edited. Find what stands there now."""

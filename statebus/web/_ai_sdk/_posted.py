@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
@@ -13,9 +14,12 @@ from statebus.web._ai_sdk._chunks import is_same_json
 from statebus.web._ai_sdk._messages import REPLY
 from statebus.web._answers import Answer, edited_input
 from statebus.web._attachments import Addresses
-from statebus.web._http import objects, offered_tool, optional, required
-from statebus.web._show import Json
+from statebus.web._http import objects, offered_tool, optional, optional_ids, required
+from statebus.web._show import Json, Show, hides_call
 from statebus.web._submission import FileId, Result, Said, Upload
+
+#: A piece of a URL that ends in no half escape. Decoding takes forty bytes for each escape in it.
+_PIECE = re.compile(rb".{1,65536}[^%]*", re.DOTALL)
 
 
 class Posted(NamedTuple):
@@ -51,14 +55,11 @@ def history_of(body: Json) -> list[Posted]:
 
 def seen_of(body: Json) -> set[str] | None:
     """Return the questions that a tab has shown. A reply's id names its question as stored."""
-    if (ids := optional(body, "seen", list)) is None:
-        return None
-    if not all(isinstance(id, str) for id in ids):
-        raise InvalidValueError("seen: expected a list of message ids", "seen")
-    return {id.removesuffix(REPLY) for id in ids}
+    ids = optional_ids(body, "seen")
+    return None if ids is None else {id.removesuffix(REPLY) for id in ids}
 
 
-def answer_of(state: ImmutableState, key: str, part: Json, inputs: Json) -> Answer:
+def answer_of(state: ImmutableState, key: str, part: Json, inputs: Json, show: Show) -> Answer:
     """Edited arguments are in the body's ``inputs``, in the approval, or in the part itself."""
     approval = required(part, "approval", dict)
     approved = required(approval, "approved", bool)
@@ -66,7 +67,9 @@ def answer_of(state: ImmutableState, key: str, part: Json, inputs: Json) -> Answ
     record = state.tool_calls.get(key)
     if approved and edited is None and record is not None and "input" in part:
         shown = required(part, "input", dict)
-        edited = None if is_same_json(thaw(record.call.input), shown) else shown
+        # To compare with hidden arguments would tell the client whether it has guessed them.
+        is_same = not hides_call(state, key, show) and is_same_json(thaw(record.call.input), shown)
+        edited = None if is_same else shown
     return Answer(key, approved, None if approved else optional(approval, "reason", str), edited)
 
 
@@ -107,7 +110,8 @@ def _data_at(url: str) -> tuple[str, bytes]:
     header, comma, payload = url.removeprefix("data:").partition(",")
     if not comma:
         raise InvalidValueError("url: a data URL needs a comma before its data", "url")
-    data = unquote_to_bytes(payload.encode(errors="replace"))
+    pieces = _PIECE.finditer(payload.encode(errors="replace"))
+    data = b"".join(unquote_to_bytes(piece[0]) for piece in pieces)
     if not header.endswith(";base64"):
         return header, data
     try:
