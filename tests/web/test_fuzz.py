@@ -343,3 +343,11 @@ async def test_so_is_one_to_the_inspector(open_bus):
     async with finder_of(bus) as finder:
         inspector = inspector_app(bus, finder, "token", Chat("demo", []))
         await fuzz(bus, create_app(bus, anyone, inbox=True), "inspector", inspector)
+
+
+async def test_a_pages_state_that_is_nested_too_deeply_is_refused(open_bus):
+    shared = {"show": Show(variables=True), "client_variables": True}
+    app = create_app(await open_bus(), anyone, inbox=True, **shared)
+    body = {"threadId": "s", "runId": "r", "state": {"plan": "DEEP"}}
+    status, reason = await ask(app, Asked("POST", "/copilotkit/agent/default/run", {}, body))
+    assert status == 400 and b"nested" in reason

@@ -11,6 +11,7 @@ from itertools import chain
 from typing import NamedTuple, Self
 
 from statebus import ImmutableState
+from statebus.errors import InvalidValueError
 from statebus.values import to_json_data
 from statebus.web._cuts import is_busy, is_users
 from statebus.web._http import optional, required
@@ -52,8 +53,12 @@ class Mark(NamedTuple):
 
 def digest(data: object) -> str:
     """JavaScript reorders keys and has one kind of number, and this is the same after that."""
-    rounded = json.loads(json.dumps(data), parse_int=_number, parse_float=_number)
-    return hashlib.sha256(json.dumps(rounded, sort_keys=True).encode()).hexdigest()[:16]
+    try:
+        rounded = json.loads(json.dumps(data), parse_int=_number, parse_float=_number)
+        text = json.dumps(rounded, sort_keys=True)
+    except RecursionError:
+        raise InvalidValueError("state: a value is nested too deeply", "state") from None
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _number(text: str) -> float:
