@@ -31,7 +31,7 @@ class Answer(NamedTuple):
         """What `authorize` must allow. To edit a call is more than to approve it."""
         yield "approve" if self.approved else "deny"
         if self.input is not None:
-            yield "edit"
+            yield "edit_input"
 
     def apply(self, show: Show, state: AppState) -> None:
         key = self.key

@@ -23,7 +23,7 @@ Action = Literal[
     "upload",
     "withdraw",
     "approve",
-    "edit",
+    "edit_input",
     "deny",
     "resume",
     "cancel",

@@ -154,7 +154,7 @@ async def test_a_refused_action_reaches_nothing(serve):
         ("branch", [question], {"trigger": "regenerate-message"}),
         ("approve", answered(0, **yes), {}),
         ("approve", [*answered(0, **yes), user("n", "Hi")], {}),
-        ("edit", answered(0, **yes, input={"amount": 1}), {}),
+        ("edit_input", answered(0, **yes, input={"amount": 1}), {}),
         ("deny", answered(0, **no), {}),
         ("result", answered(1, state="output-available", output="Oslo"), {}),
     ]

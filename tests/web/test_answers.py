@@ -56,7 +56,7 @@ async def test_arguments_that_a_view_tags_come_back_as_they_were(bus, serve):
 @ROUTES
 async def test_an_edit_that_cannot_be_honoured_changes_nothing(bus, serve, answer, name):
     client, right = await serve(bus), {"to": "right"}
-    no_editing = await serve(bus, lambda request, id, action: action != "edit")
+    no_editing = await serve(bus, lambda request, id, action: action != "edit_input")
     other = "input" if name == "editedArgs" else "editedArgs"
     for response, status, text in [
         (await answer(client, True, **{name: {"to": "boss"}}), 422, "denies"),

@@ -38,14 +38,16 @@ class Catalog(Plugin):
     """Keeps SQL tables of all the store's sessions, messages, tool calls and usage.
 
     They are in the store's own database, or at ``target``: a SQLite path or a PostgreSQL URL. When
-    a session is deleted its usage stays, with the metadata keys that ``keep`` names.
+    a session is deleted its usage stays, with the metadata keys in ``keep_metadata``.
     """
 
-    def __init__(self, target: Target | None = None, *, keep: Iterable[str] = KEEP) -> None:
+    def __init__(
+        self, target: Target | None = None, *, keep_metadata: Iterable[str] = KEEP
+    ) -> None:
         if target is not None and not isinstance(target, str | os.PathLike):
             raise wrong("target", "a SQLite path or a PostgreSQL URL", type(target).__name__)
         self._given = None if target is None else database_at(target)
-        self._keep = check_names(keep, "keep")
+        self._keep = check_names(keep_metadata, "keep_metadata")
         self._open: Sql | None = None
         self._quiet_until = 0.0
 

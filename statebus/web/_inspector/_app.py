@@ -34,7 +34,7 @@ _TYPES[".svg"] = "image/svg+xml"
 _LOG_PAGE = 200
 _MAX_BODY = 2**16
 _MOST_FILES = _MOST_PARKED = 100
-_ALLOWED = ("list", "read", "approve", "edit", "deny", "cancel")
+_ALLOWED = ("list", "read", "approve", "edit_input", "deny", "cancel")
 
 
 class Chat(NamedTuple):

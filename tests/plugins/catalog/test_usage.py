@@ -115,7 +115,7 @@ async def test_what_was_spent_stays_spent_and_is_counted_once(catalog):
 
 
 async def test_deletion_keeps_the_totals_and_only_the_chosen_metadata(durable, place):
-    catalog = Catalog(place, keep=["user", "plan"])
+    catalog = Catalog(place, keep_metadata=["user", "plan"])
     async with running(durable, catalog) as bus:
         session = bus.session("a")
         await session.set_metadata(user="u1", plan="pro", title="Secret plans", team="secret")
