@@ -24,10 +24,10 @@ logger = logging.getLogger("statebus")
 _END = object()
 #: Seconds that a stream gets to end, and to close, once the reply is stored.
 _GRACE = 1.0
-#: Seconds for which a stream may work through a backlog before other tasks run. An event that
-#: takes twice as long has most likely waited, which lets them run too.
+#: Seconds that a stream may spend on events that have already arrived before it lets other tasks
+#: run. If one event takes twice this long, the stream probably awaited it, so they have just run.
 _BURST = 0.001
-#: It may have blocked instead, so a cancellation is let in this often in any case.
+#: A slow stream may also block without awaiting. So it yields at least this often, in seconds.
 _BETWEEN_YIELDS = 0.4
 
 
@@ -75,8 +75,14 @@ class Recorder(ABC):
 
 
 async def record_with(
-    kind: type[Recorder], turn: Turn, stream: Stream, id: str | None, **options: Any
+    kind: type[Recorder], turn: Turn, stream: Stream, id: str | None = None, **options: Any
 ) -> Message:
+    """Stream one response into a reply of ``turn``, and return its message.
+
+    A recorder of the class ``kind`` is made with the reply and ``options``, and is fed each event.
+    ``stream`` is sync or async, and is closed at the end. If it breaks off, what arrived is stored
+    as interrupted and `StreamError` is raised. ``id`` is the id to give the message.
+    """
     if not isinstance(turn, Turn):
         raise InvalidValueError(
             f"turn: expected a Turn, from `async with session.turn()`, got {type(turn).__name__}"

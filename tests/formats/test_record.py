@@ -8,6 +8,7 @@ import pytest
 from statebus import Message, MessageWindow, StateBus, Usage
 from statebus.errors import FormatError, InvalidValueError, StreamError
 from statebus.formats import anthropic, gemini, openai_chat, openai_responses
+from statebus.integrations.kit import Recorder, record_with
 from tests.formats.streams import (
     REPLIES,
     anthropic_stream,
@@ -273,3 +274,17 @@ async def test_a_session_in_place_of_a_turn_is_refused(module):
     async with StateBus() as bus:
         with pytest.raises(InvalidValueError, match=r"expected a Turn.*got Session"):
             await module.record(bus.session("s"), [])
+
+
+@pytest.mark.parametrize("options", [{}, {"id": "mine"}])
+async def test_a_recorder_of_ones_own_needs_no_id(options):
+    class Words(Recorder):
+        provider = "words"
+
+        async def feed(self, event):
+            await self.reply.text(event["word"])
+            self.finished = True
+
+    async with StateBus() as bus, bus.session("s").turn() as turn:
+        message = await record_with(Words, turn, [{"word": "Hi"}], **options)
+    assert (message.text, message.id == "mine") == ("Hi", bool(options))
