@@ -297,3 +297,56 @@ async def test_the_server_refuses_an_unsigned_call(client):
     contents = [ASK, model(call()), user(answer({}))]
     with pytest.raises(errors.ClientError, match="needs a signature"):
         list(client.models.generate_content_stream(model="test", contents=contents))
+
+
+def test_uploads_and_lists_of_parts_are_read_as_the_sdk_reads_them():
+    file = {"fileUri": "gs://a/b.pdf", "mimeType": "application/pdf"}
+    upload = types.File(name="files/b", uri=file["fileUri"], mime_type=file["mimeType"])
+    contents = [upload, "Hi", model({"text": "So"}), ["And", upload], file]
+    assert round_trip(gemini, contents)["contents"] == [
+        user({"fileData": file}, {"text": "Hi"}),
+        model({"text": "So"}),
+        user({"text": "And"}, {"fileData": file}),
+        user({"fileData": file}),
+    ]
+
+
+def test_a_reply_saved_as_many_chunks_is_joined_and_a_bad_chunk_is_named():
+    chunks = [model({"text": "a"})] * 10_000
+    assert [m.text for m in gemini.from_request([*chunks, ASK])] == ["a" * 10_000, "Hi"]
+    with pytest.raises(FormatError, match=r"contents\[1\]: .*needs role 'user'"):
+        gemini.from_request([chunks[0], model(answer({})), ASK])
+    with pytest.raises(FormatError, match=r"the last of the contents: .*10,?000"):
+        gemini.from_request([*chunks, chunks[0]])
+
+
+async def argument_at(path):
+    piece = {"jsonPath": path, "stringValue": "x"}
+    events = gemini_stream([{"functionCall": {"name": "f", "partialArgs": [piece]}}])
+    return (await recorded(gemini, events))[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "key"),
+    [
+        (r"$['it\'s']", "it's"),
+        (r'$["\u00e9\\"]', "é\\"),
+        ("""$['a"].b']""", 'a"].b'),
+        ("$['']", ""),
+    ],
+)
+async def test_a_quoted_name_in_a_path_is_unescaped(path, key):
+    assert (await argument_at(path)).tool_calls[0].input == {key: "x"}
+
+
+@pytest.mark.parametrize("path", ["$", "to.city", "$.a[*].b", "$" + "['" * 200_000], ids=len)
+async def test_a_path_that_cannot_be_followed_is_refused(path):
+    error = await argument_at(path)
+    assert isinstance(error, FormatError) and "names no argument" in str(error)
+
+
+async def test_an_unspecified_block_reason_does_not_finish_the_reply():
+    first = gemini_stream([{"text": "Hel"}])[0]
+    feedback = {"promptFeedback": {"blockReason": "BLOCKED_REASON_UNSPECIFIED"}}
+    error, state = await recorded(gemini, [first | feedback])
+    assert isinstance(error, StreamError) and state.messages[-1].interrupted

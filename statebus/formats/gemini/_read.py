@@ -38,8 +38,10 @@ from statebus.formats.gemini._spelling import respelled, snake
 from statebus.values import dump_json
 
 SIGNATURE = "thoughtSignature"
+#: What Google says to send for a call that has no signature.
+UNSIGNED = "skip_thought_signature_validator"
 _ROLES: Json = {"user": "user", "model": "assistant", "function": "user", "tool": "user"}
-#: An address that another provider can fetch, which that of an uploaded file is not.
+#: A URL that other providers can fetch too. They cannot fetch a file that was uploaded to Gemini.
 _PUBLIC = re.compile(r"https?://(?!generativelanguage\.)")
 #: The fields that say what a part is, beside text and a function's call or response.
 OPAQUE_KINDS = (
@@ -62,11 +64,13 @@ def from_request(body: object) -> list[Message]:
     with located("contents"):
         contents = _as_contents(history)
     read_each(contents, "contents", reader.read)
+    with located("the last of the contents"):
+        reader.end_reply()
     return reader.messages
 
 
 def _as_contents(history: object) -> list[Any]:
-    """The SDK also takes one content, and bare text and parts, which it gathers into contents."""
+    """Accept what the SDK does: one content, bare text and parts, and lists of a user's parts."""
     if isinstance(history, str | Mapping) or hasattr(history, "model_dump"):
         history = [history]
     contents: list[Any] = []
@@ -74,6 +78,8 @@ def _as_contents(history: object) -> list[Any]:
     for entry in as_list(history, "'contents'"):
         if isinstance(entry, str):
             entry = {"text": entry}
+        elif isinstance(entry, list):
+            entry = {"role": "user", "parts": entry}
         elif hasattr(entry, "model_dump"):
             entry = as_object(entry, "each entry")
         if not isinstance(entry, Mapping) or not entry or entry.keys() & {"parts", "role"}:
@@ -91,6 +97,8 @@ class _Reader:
         self.messages: list[Message] = []
         self.open: list[ToolUseBlock] = []
         self.names: Counter[str] = Counter()
+        #: The blocks of the model contents that continue the last message, until `end_reply`.
+        self.continued: list[Block] = []
 
     def read_instruction(self, fields: Mapping[str, Any]) -> None:
         config = fields.get("config")
@@ -113,10 +121,12 @@ class _Reader:
         if role == "assistant" and not joins:
             self.open = []
         if not joins:
+            self.end_reply()
             self.names.clear()
         blocks = [self.block(respelled(part, "a part")) for part in parts]
-        if previous and joins:
-            self.messages[-1] = previous.replace(content=[*previous.content, *blocks])
+        if joins:
+            Message(role, blocks)  # Checked now, so that an error names this content.
+            self.continued += blocks
             return
         extra = noted(
             GEMINI,
@@ -125,6 +135,12 @@ class _Reader:
             snake=any("_" in key for part in parts for key in part),
         )
         self.messages.append(Message(role, blocks, extra=extra))
+
+    def end_reply(self) -> None:
+        if self.continued:
+            start = self.messages[-1]
+            self.messages[-1] = start.replace(content=[*start.content, *self.continued])
+            self.continued = []
 
     def block(self, part: Json) -> Block:
         if "functionResponse" in part:
@@ -178,7 +194,18 @@ def _parts(content: object) -> list[Mapping[str, Any]]:
         raise FormatError("a Gemini content has 'parts', not 'content'")
     parts = fields.get("parts") or []
     listed = [parts] if isinstance(parts, str | Mapping) else as_list(parts, "'parts'")
-    return [{"text": p} if isinstance(p, str) else as_object(p, "a part") for p in listed]
+    return [_as_part(part) for part in listed]
+
+
+def _as_part(given: object) -> Mapping[str, Any]:
+    """In a part's place the SDK takes text, the `File` of an upload, or a bare `FileData`."""
+    part = {"text": given} if isinstance(given, str) else as_object(given, "a part")
+    if "uri" in part:
+        file = respelled(part, "a file")
+        return {"fileData": {"fileUri": string(file, "uri"), "mimeType": string(file, "mimeType")}}
+    if "fileUri" in part or "file_uri" in part:
+        return {"fileData": respelled(part, "a file")}
+    return part
 
 
 def read_part(part: Mapping[str, Any]) -> Block:
@@ -194,22 +221,14 @@ def read_part(part: Mapping[str, Any]) -> Block:
         return TextBlock(string(part, "text"), extra=extra)
     blob = as_object(part.get("inlineData", {}), "'inlineData'")
     if str(blob.get("mimeType")).startswith("image/"):
-        fields, inner = (
-            other_fields(part, ("inlineData",)),
-            other_fields(blob, ("mimeType", "data")),
-        )
-        data, extra = (
-            standard_base64(string(blob, "data")),
-            noted(GEMINI, fields=fields, inner=inner),
-        )
+        inner = other_fields(blob, ("mimeType", "data"))
+        extra = noted(GEMINI, fields=other_fields(part, ("inlineData",)), inner=inner)
+        data = standard_base64(string(blob, "data"))
         return ImageBlock(data=data, media_type=string(blob, "mimeType"), extra=extra)
     file = as_object(part.get("fileData", {}), "'fileData'")
     if str(file.get("mimeType")).startswith("image/") and _PUBLIC.match(str(file.get("fileUri"))):
-        fields, inner = (
-            other_fields(part, ("fileData",)),
-            other_fields(file, ("mimeType", "fileUri")),
-        )
-        extra = noted(GEMINI, fields=fields, inner=inner)
+        inner = other_fields(file, ("mimeType", "fileUri"))
+        extra = noted(GEMINI, fields=other_fields(part, ("fileData",)), inner=inner)
         return ImageBlock(file["fileUri"], media_type=file["mimeType"], extra=extra)
     if "type" in part or "content" in part:
         raise FormatError("a part with 'type' or 'content' belongs to another provider's format")

@@ -1,6 +1,5 @@
 """A Gemini stream as a reply."""
 
-import re
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import Any
@@ -8,10 +7,10 @@ from typing import Any
 import anyio
 
 from statebus import Message, Reply, ToolUseBlock, Turn
-from statebus.errors import FormatError
 from statebus.formats._calls import cut_off
 from statebus.formats._stream import Recorder, Stream, record_with, reported
 from statebus.formats._wire import GEMINI, Json, as_list, as_object, noted, other_fields, string
+from statebus.formats.gemini._paths import steps_of
 from statebus.formats.gemini._read import SIGNATURE, read_part
 from statebus.formats.gemini._spelling import respelled
 from statebus.values import freeze
@@ -19,9 +18,15 @@ from statebus.values import freeze
 _CUT = ("MAX_TOKENS", "CONTINUATION")
 #: The finish reasons after which a call may run. Each other one is a block or a failure.
 _CALLS_STAND = ("STOP", *_CUT)
-_UNSET = (None, "FINISH_REASON_UNSPECIFIED")
+_UNSET = (
+    None,
+    "",
+    "FINISH_REASON_UNSPECIFIED",
+    "BLOCKED_REASON_UNSPECIFIED",
+    "BLOCK_REASON_UNSPECIFIED",
+)
+#: How many chunks that have already arrived are read and dropped when a stream is closed.
 _MOST_BUFFERED = 1000
-_PATH_STEP = re.compile(r"""\.([^.\[]+)|\[(\d+)\]|\[['"](.*?)['"]\]""")
 
 
 async def record(turn: Turn, stream: Stream, *, id: str | None = None) -> Message:
@@ -81,9 +86,7 @@ class _Call:
 
     def add_argument(self, piece: Mapping[str, Any]) -> None:
         path = string(piece, "jsonPath")
-        steps = [int(n) if n else key or quoted for key, n, quoted in _PATH_STEP.findall(path)]
-        if not steps:
-            raise FormatError(f"the path {path!r:.60} names no argument")
+        steps = steps_of(path)
         holder = self.call.setdefault("args", {})
         for step, following in zip(steps, [*steps[1:], None], strict=True):
             empty: object = None if following is None else [] if type(following) is int else {}
@@ -128,7 +131,7 @@ class _Recorder(Recorder):
         if chunk.get("modelVersion"):
             self.reply.model = string(chunk, "modelVersion")
         feedback = as_object(chunk.get("promptFeedback", {}), "'promptFeedback'")
-        if feedback.get("blockReason"):
+        if feedback.get("blockReason") not in _UNSET:
             self.note({"promptFeedback": feedback})
             await self.finish(string(feedback, "blockReason"))
         for entry in as_list(chunk.get("candidates", []), "'candidates'"):

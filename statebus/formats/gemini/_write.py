@@ -25,7 +25,7 @@ from statebus.formats._images import ImageLimits
 from statebus.formats._mending import Target, mended
 from statebus.formats._pairs import IdRules, Piece, arrange
 from statebus.formats._wire import GEMINI, Json, format_of, located, note_of, with_fields
-from statebus.formats.gemini._read import SIGNATURE
+from statebus.formats.gemini._read import SIGNATURE, UNSIGNED
 from statebus.formats.gemini._spelling import respelled, snake
 from statebus.values import load_json
 
@@ -38,8 +38,6 @@ _TARGET = Target(
     FileLimits(20, (PDF, "audio/", "video/")),
 )
 _ID_RULES = IdRules(GEMINI, limit=65_536, repeats_across_messages=True)
-#: What Google says to send for a call that has no signature.
-_UNSIGNED = "skip_thought_signature_validator"
 
 
 def to_request(messages: Iterable[Message], *, config: object = None) -> Json:
@@ -105,14 +103,14 @@ def _contents(messages: list[Message]) -> list[Json]:
 
 
 def _sign_last_turn(contents: list[Json]) -> None:
-    """Gemini checks the first call of each step since the user last spoke, whoever made it."""
+    """Since the user last spoke, each reply's first call needs a signature, or its stand-in."""
     for content in reversed(contents):
         parts = content["parts"]
         if content.get("role") != "model" and not any(_has(p, "functionResponse") for p in parts):
             return
         call = next((part for part in parts if _has(part, "functionCall")), None)
         if call and not _has(call, SIGNATURE):
-            call[SIGNATURE if "functionCall" in call else snake(SIGNATURE)] = _UNSIGNED
+            call[SIGNATURE if "functionCall" in call else snake(SIGNATURE)] = UNSIGNED
 
 
 def _has(part: Json, field: str) -> bool:
@@ -135,7 +133,7 @@ def _parts(blocks: Sequence[Block], role: str) -> list[Json]:
     # Of parallel calls, only the first carries a signature.
     call = next((block for block in blocks if isinstance(block, ToolUseBlock)), None)
     if call and not note_of(call, GEMINI):
-        next(part for part in parts if "functionCall" in part)[SIGNATURE] = _UNSIGNED
+        next(part for part in parts if "functionCall" in part)[SIGNATURE] = UNSIGNED
     return parts
 
 
@@ -188,9 +186,12 @@ def _responses(pieces: list[Piece], reply: Sequence[Block], media: list[Json]) -
 
 
 def _response(result: ToolResultBlock, call: ToolUseBlock | None, media: list[Json]) -> Json:
-    """Only some models take media inside a response, so that of other origin goes to ``media``."""
+    """Write one result. Its images and files are added to ``media``, to be sent after the results.
+
+    Only some models take them inside a response, so they stay there only if they were read there.
+    """
     note = note_of(result, GEMINI)
-    # A response has an id just if its call has. Gemini's CLI saves ids on responses alone.
+    # A response has an id only if its call has one. Gemini's CLI saves ids on responses alone.
     has_id = note_of(call, GEMINI).get("has_id") if call else note.get("id")
     answer: Json = {"id": result.tool_use_id} if has_id else {}
     answer["name"] = call.name if call else note.get("name", result.tool_use_id)

@@ -13,8 +13,7 @@ from statebus.formats.files._content import set_aside
 from statebus.formats.files._frameworks import take_role
 from statebus.formats.files._readers.gemini import entries, listed, part_id
 from statebus.formats.files._types import Calls, Entry, Found, Inserted, Node, as_name, keyword
-from statebus.formats.gemini._read import SIGNATURE
-from statebus.formats.gemini._write import _UNSIGNED
+from statebus.formats.gemini._read import SIGNATURE, UNSIGNED
 
 _CHANGES = ("$set", "$unset", "$patch", "$rewindTo")
 _NOTICES = ("info", "error", "warning")
@@ -123,6 +122,10 @@ class _Session:
             for new in _objects(change.get("toolCalls")):
                 for call in _objects(node.value.get("toolCalls")):
                     call.update(new if call.get("id") == new.get("id") else {})
+        if patch.get("removeIds") or patch.get("orderIds"):
+            self._rearrange(patch)
+
+    def _rearrange(self, patch: Json) -> None:
         before = dict(self.messages)
         for key in map(as_name, listed(patch.get("removeIds"))):
             self.messages.pop(key, None)
@@ -179,7 +182,7 @@ class _Session:
             call["name"], args = others.pop("name"), others.pop("args", None) or {}
             if call["id"] not in made:
                 # The CLI does not record the signature that Gemini wants on a reply's first call.
-                signature = {} if any(made) else {SIGNATURE: _UNSIGNED}
+                signature = {} if any(made) else {SIGNATURE: UNSIGNED}
                 parts = [*parts, {"functionCall": {**call, "args": args}, **signature}]
                 made.append(call["id"])
             for part in _result_parts(call, others.pop("result", None), others):
