@@ -5,7 +5,7 @@ import json
 import pytest
 from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage
 
-from statebus import Message, TextBlock, ThinkingBlock
+from statebus import Message, StateBus, TextBlock, ThinkingBlock
 from statebus.errors import FormatError
 from statebus.formats import openai_responses as responses
 from tests.formats.support import round_trip, valid
@@ -202,3 +202,30 @@ def test_a_call_that_needs_its_lost_reasoning_goes_with_its_output():
 def test_a_request_to_compact_is_sent_only_as_the_last_item():
     trigger = {"type": "compaction_trigger"}
     assert round_trip(responses, [ASK, trigger, ASK, trigger]) == {"input": [ASK, ASK, trigger]}
+
+
+def test_an_item_with_a_malformed_id_comes_back_and_spoils_no_request():
+    odd = reasoning(id={"not": "text"})
+    messages = [responses.from_item(item) for item in (odd, ASK)]
+    assert responses.to_items(messages) == [odd, ASK]
+    assert responses.to_request(messages)["input"] == [ASK]
+
+
+def test_an_item_that_contains_itself_is_refused():
+    item = {"type": "odd"}
+    item["inner"] = item
+    with pytest.raises(FormatError, match="the item: nested too deeply"):
+        responses.from_item(item)
+
+
+@pytest.mark.anyio
+async def test_items_have_marks_for_what_was_erased_without_being_asked():
+    output = {"type": "custom_tool_call_output", "call_id": "c", "output": "1"}
+    async with StateBus() as bus:
+        session = bus.session("s")
+        for message in responses.from_request([ASK, reasoning(), CUSTOM, output]):
+            await session.add_message(message)
+        await session.erase((await session.snapshot()).messages[0].id)
+        messages = (await session.snapshot()).messages
+    mark = {"role": "user", "content": "[This message was erased.]"}
+    assert responses.to_items(messages) == [mark, CUSTOM, output]

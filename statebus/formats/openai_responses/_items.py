@@ -14,6 +14,7 @@ from statebus.formats._wire import (
     Json,
     as_object,
     checked_messages,
+    located,
     noted,
     other_fields,
 )
@@ -35,8 +36,8 @@ def from_item(item: object, *, after: Message | None = None, opaque: bool = Fals
     """Read one item, as a dict or the SDK's object, so that `to_items` gives it back exactly.
 
     ``after`` is the message before it. An item that would not come back the same is kept in an
-    opaque block, which `to_request` leaves out. ``opaque`` asks for that, as for an output that
-    answers no call.
+    opaque block, which `to_request` leaves out. With ``opaque``, any item is kept that way. Use it
+    for one that a session would refuse, such as an output that answers no call.
     """
     item = as_object(item, "each item")
     if opaque:
@@ -64,16 +65,18 @@ def _read(item: Mapping[str, Any], previous: Message | None) -> Message:
 def _kept_whole(item: Mapping[str, Any]) -> Message:
     kind = item.get("type")
     name = kind if kind in ("function_call_output", "custom_tool_call_output") else "agents_item"
-    extra = noted(RESPONSES, fields=other_fields(item, ()), whole=True, unfit=True)
-    return Message.user(OpaqueBlock(name, extra=extra), extra={_EXACT: True})
+    with located("the item"):
+        extra = noted(RESPONSES, fields=other_fields(item, ()), whole=True, unfit=True)
+        return Message.user(OpaqueBlock(name, extra=extra), extra={_EXACT: True})
 
 
 def with_marks(messages: Iterable[Message], *, max_bytes: float | None = None) -> list[Message]:
     """Prepare a transcript for `to_items`, with one message for each that is given.
 
-    What was erased becomes a mark. So do attachments, but for the newest that fit in ``max_bytes``.
+    A mark is a short text that says what is missing. Each erased message becomes one. With
+    ``max_bytes``, the newest attachments that fit in it are kept, and the others become marks.
     """
-    marked = _with_erasures_marked(list(messages))
+    marked = _with_erasures_marked(checked_messages(messages))
     return marked if max_bytes is None else _with_files_within(marked, max_bytes)
 
 
@@ -112,11 +115,12 @@ def _with_files_within(messages: Sequence[Message], room: float) -> list[Message
 
 
 def to_items(messages: Iterable[Message]) -> list[Json]:
-    """Give what `from_item` read as it came, and other messages as `to_request` would.
+    """Return the items of these messages. Those that `from_item` read come back exactly.
 
-    Pass a transcript through `with_marks` first, and then load its attachments.
+    Other messages are written as by `to_request`. Attachments must be loaded; to limit their size,
+    pass the messages through `with_marks` before loading them.
     """
-    messages = checked_messages(messages)
+    messages = with_marks(messages)
     items = []
     pairs = zip(messages, mended(messages, TARGET), strict=True)
     chosen = [given if _is_exact(given) else fit for given, fit in pairs]
@@ -127,5 +131,5 @@ def to_items(messages: Iterable[Message]) -> list[Json]:
 
 
 def _is_exact(message: Message) -> bool:
-    """An attachment can only have come with a later edit."""
+    """`from_item` makes no attachments, so a message that has one was edited since."""
     return _EXACT in message.extra and not message.attachments

@@ -12,7 +12,7 @@ ID_OPTIONAL = (
     "apply_patch_call",
     "tool_search_call",
 )
-#: The outputs that cannot.
+#: The outputs that always need their id.
 OUTPUTS_WITH_ID = ("program_output", "clock_call_output", "local_shell_call_output")
 
 
@@ -27,7 +27,8 @@ def linked(items: list[Item]) -> list[Json]:
     An item that can do without its id loses only that.
     """
     kept = _without_stranded_reasoning(items)
-    reasoning = {None} | {data.get("id") for data, _ in kept if data.get("type") == "reasoning"}
+    ids = (data.get("id") for data, _ in kept if data.get("type") == "reasoning")
+    reasoning = {None} | {item_id for item_id in ids if isinstance(item_id, str)}
     alone = [note.get("needs") not in reasoning for _, note in kept]
     orphans = [item.data for item, is_alone in zip(kept, alone, strict=True) if is_alone]
     if lost := [data for data in orphans if _needs_its_id(data)]:
