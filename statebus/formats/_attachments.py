@@ -12,7 +12,7 @@ from statebus.formats._wire import ANTHROPIC, CHAT, GEMINI, Json, note_of, noted
 
 
 class FileLimits(NamedTuple):
-    """The ``megabytes`` of base64 in one file, and how the media ``types`` that it takes begin."""
+    """What a provider takes: a file's size as base64, and the prefixes of its media types."""
 
     megabytes: int = 30
     types: tuple[str, ...] = (PDF,)
@@ -32,10 +32,12 @@ def attached(
             f"the {called(file.name or file.id)} has not been loaded; pass the messages through "
             "`await session.load_attachments(messages)`, or the turn's load_attachments, first"
         )
-    media_type = type_of(data, label)
-    text = text_in(data, label) if kind_of(label) == "text" and media_type != PDF else None
+    media_type, keep = type_of(data, label), note_of(file, OWN).get("keep")
+    may_fit = len(data) <= limits.megabytes << 20 or isinstance(keep, int)
+    may_be_text = kind_of(label) == "text" and media_type != PDF
+    text = text_in(data, label) if may_be_text and may_fit else None
     is_picture = media_type is not None and media_type.startswith("image/")
-    text = text and _excerpt(file, text)
+    text = text and _excerpt(text, keep)
     if not data or (text is not None and not text.strip()):
         problem = "it is empty"
     elif (len(text) if text else len(data) * 4 // 3) > limits.megabytes << 20:
@@ -72,9 +74,8 @@ def _plain(file: FileBlock, text: str) -> TextBlock:
     return TextBlock(text, extra={k: v for k, v in file.extra.items() if k == "cache_control"})
 
 
-def _excerpt(file: FileBlock, text: str) -> str:
-    """Cut the middle out of a file of which a window has room for only some bytes."""
-    keep = note_of(file, OWN).get("keep")
+def _excerpt(text: str, keep: object) -> str:
+    """Cut out the middle of a text, if a window has said to ``keep`` only that many bytes."""
     if not isinstance(keep, int) or len(raw := text.encode(errors="replace")) <= keep:
         return text
     head, tail = raw[: keep * 2 // 3], raw[len(raw) - keep // 3 :]

@@ -1,6 +1,8 @@
 """What a file really holds, read from its bytes."""
 
+import codecs
 import re
+from contextlib import suppress
 
 from statebus._encoding import encoding_of
 from statebus._media import essence, kind_of
@@ -17,7 +19,7 @@ _IMAGES = {
     "image/bmp": rb"BM....\0\0\0\0",
     "image/tiff": rb"II\*\0|MM\0\*",
 }
-#: What turns up under the label of an image.
+#: How the files begin that are found labelled as images, rightly or wrongly.
 IMAGE_SIGNATURES = _IMAGES | {PDF: rb"%PDF", "text or markup": rb"\s*(<[?!a-zA-Z]|\{\s*\")"}
 _SIGNATURES = _IMAGES | {
     PDF: rb"\s*%PDF-",
@@ -41,6 +43,8 @@ _SIGNATURES = _IMAGES | {
 _ENDINGS = {"image/png": b"IEND", "image/jpeg": b"\xff\xd9", PDF: b"%%EOF"}
 _ENCRYPTED = re.compile(rb"/Encrypt\s*(\d+\s+\d+\s+R|<<)")
 _CHARSET = re.compile(r';\s*charset="?([\w-]+)', re.IGNORECASE)
+#: ASCII is part of UTF-8. No file is in the others, and Punycode takes quadratic time to decode.
+_READ_AS_UTF_8 = ("ascii", "idna", "punycode", "unicode-escape", "raw-unicode-escape")
 
 
 def type_of(data: bytes, label: str) -> str | None:
@@ -62,14 +66,27 @@ def fault_in(data: bytes, media_type: str) -> str | None:
 def text_in(data: bytes, label: str) -> str | None:
     """Return a file's text, or None if it is not text. A few stray bytes do not spoil it."""
     encoding = encoding_of(data, is_json=essence(label).endswith("json"))
-    charset = _CHARSET.search(label) if encoding == "utf-8" else None
-    try:
-        text = data.decode(charset[1] if charset else encoding, "replace")
-    except (LookupError, ValueError):
-        text = data.decode(encoding, "replace")
+    if encoding == "utf-8":
+        encoding = _charset_in(label)
+    text = data.decode(encoding, "replace")
     stray = text.count("\ufffd")
     if "\0" in text or stray * 3 > len(text):
         return None
-    if stray and encoding == "utf-8" and data.decode(errors="ignore").isascii():
+    if stray and encoding == "utf-8" and is_windows_1252(data):
         return data.decode("cp1252", "replace")
     return text
+
+
+def is_windows_1252(data: bytes) -> bool:
+    """Tell text in Windows-1252 from damaged UTF-8, which still has some multi-byte characters."""
+    return data.decode(errors="ignore").isascii()
+
+
+def _charset_in(label: str) -> str:
+    """Return the encoding that a media type names, or else UTF-8."""
+    if charset := _CHARSET.search(label):
+        with suppress(LookupError, ValueError):
+            "".encode(charset[1])  # Refuses codecs that are not for text, such as "zip".
+            if (name := codecs.lookup(charset[1]).name) not in _READ_AS_UTF_8:
+                return name
+    return "utf-8"

@@ -1,6 +1,8 @@
 """What the tests of the provider formats share."""
 
 import json
+import subprocess
+import sys
 
 from statebus import Message
 from statebus.formats import anthropic, gemini, openai_chat, openai_responses
@@ -42,3 +44,12 @@ def histories(samples, folder):
             body = json.loads(line)
             body = {"messages": body} if isinstance(body, list) else body
             yield path.name, {key: body[key] for key in HISTORY_KEYS if key in body}
+
+
+def under_a_memory_cap(code, *args):
+    """Return what Python code prints in a process that may use 500 MiB."""
+    cap = "import resource, sys; resource.setrlimit(resource.RLIMIT_AS, (500 * 2**20,) * 2)\n"
+    command = [sys.executable, "-c", cap + code, *args]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.stderr, done.returncode) == ("", 0)
+    return done.stdout

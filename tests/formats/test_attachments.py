@@ -14,7 +14,7 @@ from statebus import Message, ToolUseBlock
 from statebus.errors import InvalidValueError
 from statebus.formats import anthropic, gemini, openai_chat, openai_responses
 from tests.formats.attachments import MP4, PDF, PNG, WAV, loaded, picture, stored
-from tests.formats.support import FORMATS, valid
+from tests.formats.support import FORMATS, under_a_memory_cap, valid
 
 every_format = pytest.mark.parametrize("module", FORMATS.values(), ids=FORMATS)
 UNKNOWN = "application/octet-stream"
@@ -57,6 +57,9 @@ def test_images_and_pdfs_go_under_their_true_type(module, media_type, label):
         ("cp1252", "text/plain"),
         ("mac-roman", "text/plain; charset=macintosh"),
         ("utf-8", "text/plain; charset=nonsense"),
+        ("utf-8", "text/plain; charset=us-ascii"),
+        ("utf-8", "text/plain; charset=punycode"),
+        ("utf-8", "text/plain; charset=zip"),
     ],
 )
 def test_any_text_file_goes_as_its_text_with_its_name(module, encoding, label):
@@ -168,3 +171,35 @@ def test_the_parts_have_the_shapes_of_the_sdks():
     (content,) = valid(gemini, [Message.user([pdf, audio, loaded(MP4, UNKNOWN)])])["contents"]
     parts = Content.model_validate_json(json.dumps(content)).parts
     assert [part.inline_data.data for part in parts] == [PDF, WAV, MP4]
+
+
+def test_a_stray_byte_does_not_overrule_the_charset():
+    file = loaded("Привет".encode("cp1251") + b"\x98", "text/plain; charset=windows-1251")
+    assert "Привет" in sent(openai_chat, file)[0]
+
+
+OVERSIZE = r"""
+from statebus import FileBlock, ImageBlock, Message
+from statebus.formats import anthropic, gemini, openai_chat, openai_responses
+
+def file(start, size):
+    data = start.ljust(size, b"a")
+    return FileBlock("f", media_type="application/octet-stream", size=size, data=data)
+
+def show(block, modules=(anthropic, gemini, openai_chat, openai_responses)):
+    for module in modules:
+        print(str(module.to_request([Message.user(block)]))[:300])
+
+png = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + b"\x7f" * 8 + b"\0IEND"
+# One emoji makes each character of a decoded text take four bytes.
+for start in png, b"%PDF-\0%%EOF", "\U0001f600".encode():
+    show(file(start, 150 << 20))
+show(ImageBlock(data=png.ljust(22 << 20), media_type="image/png"))
+show(file(png, 100), [anthropic])
+"""
+
+
+def test_huge_files_and_images_become_notes_under_a_memory_cap():
+    *huge, wide = under_a_memory_cap(OVERSIZE).splitlines()
+    assert [" MB]" in request for request in huge] == [True] * 16
+    assert "8,000 pixels" in wide

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 
 from statebus.errors import FormatError
+from statebus.formats._contents import PDF, text_in
 from statebus.formats._foreign import standard_base64
 from statebus.formats._wire import Json
 from statebus.formats.files._types import first_of
@@ -15,7 +16,7 @@ _KINDS = ("image", "file", "binary", "image-url", "document-url")
 #: The fields of a part that `media_block` reads.
 MEDIA_KEYS = (*_MEDIA_TYPES, *_PAYLOADS, "kind")
 NAMED_UPLOAD = "skipped: an uploaded file, of which the export has only the name"
-_DATA_URL = re.compile(r"data:([^;,]*);base64,")
+_DATA_URL = re.compile(r"data:([^;,]*)((?:;[\w-]+=[^;,]*)*);base64,")
 _HOLDS_FILE = re.compile(f"https?://|{_DATA_URL.pattern}")
 
 
@@ -38,12 +39,14 @@ def uploaded_block(media_type: object, payload: object, name: object = None) -> 
         raise FormatError("the file that it names is kept elsewhere")
     source = block["source"]
     kind = source.get("media_type", media_type)
-    if kind.startswith("image/") or kind == "application/pdf":
+    if kind.startswith("image/") or kind == PDF:
         return block
-    if "data" in source and (kind.startswith("text/") or kind == "application/json"):
+    inline = _DATA_URL.match(str(payload))
+    if inline and "data" in source and (kind.startswith("text/") or kind == "application/json"):
         with suppress(ValueError):
-            return text_document(binascii.a2b_base64(source["data"]).decode(), name)
-    raise FormatError(f"a file of the type {kind!r:.60} is not an image, a PDF or UTF-8 text")
+            if (text := text_in(binascii.a2b_base64(source["data"]), kind + inline[2])) is not None:
+                return text_document(text, name)
+    raise FormatError(f"a file of the type {kind!r:.60} is not an image, a PDF or text")
 
 
 def text_document(text: str, name: object) -> Json:

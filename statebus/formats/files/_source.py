@@ -10,6 +10,7 @@ from pathlib import Path
 
 from statebus._encoding import encoding_of
 from statebus.errors import FormatError, InvalidValueError, NotFoundError
+from statebus.formats._contents import is_windows_1252
 from statebus.formats.files._database import Database, is_database, owner_of
 
 _NOT_TEXT = {
@@ -96,7 +97,10 @@ class Source:
 
 
 def mended(text: str) -> tuple[str, int, str] | None:
-    """If the text had stray bytes, return it without, the first one's index and what was done."""
+    """Repair text that was not valid UTF-8, or return None if it was.
+
+    Return the repaired text, the index of the first stray byte, and a description of the repair.
+    """
     if text.isascii():
         return None
     try:
@@ -104,7 +108,7 @@ def mended(text: str) -> tuple[str, int, str] | None:
     except UnicodeEncodeError as error:
         raw = text.encode(errors="surrogateescape")
         advice = f"; if that is wrong, {NAME_THE_ENCODING}"
-        if raw.decode(errors="ignore").isascii():
+        if is_windows_1252(raw):
             done = f"not UTF-8, so it was read as Windows-1252{advice}"
             return raw.decode("cp1252", "replace"), error.start, done
         return raw.decode(errors="replace"), error.start, f"stray bytes became U+FFFD{advice}"

@@ -1,3 +1,5 @@
+import base64
+
 import pytest
 
 from tests.formats.files.apps import ASK, CITY, SAY, STEP
@@ -111,3 +113,18 @@ def test_a_table_of_messages_is_split_by_chat(tmp_path, as_lines, chats, expecte
     rows = [message("user", str(number)) | {"chatId": chat} for number, chat in enumerate(chats)]
     found, _ = read(save(tmp_path, lines(*rows) if as_lines else rows))
     assert {one.id: "".join(m.text for m in one.messages) for one in found} == expected
+
+
+@pytest.mark.parametrize(
+    ("encoding", "parameters"),
+    [("utf-8-sig", ""), ("utf-16", ""), ("cp1252", ""), ("mac-roman", ";charset=macintosh")],
+)
+def test_an_uploaded_text_reads_the_same_however_it_was_saved(tmp_path, encoding, parameters):
+    data = base64.b64encode("Un café noir".encode(encoding)).decode()
+    file = {
+        "type": "file",
+        "mediaType": "text/csv",
+        "url": f"data:text/csv{parameters};base64,{data}",
+    }
+    (document,) = read_clean(save(tmp_path, [message("user", file)])).messages[0].content
+    assert document.extra["source"]["data"] == "Un café noir"
