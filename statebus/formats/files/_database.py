@@ -12,10 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from statebus.errors import FormatError
+from statebus.formats.files._limits import MAX_CHARACTERS, SIZE_LIMIT
 
 _SMALLEST = 512
 _IMMUTABLE = "mode=ro&immutable=1"
 _SIDE_FILES = ("-wal", "-shm", "-journal")
+_ADVICE = {
+    sqlite3.SQLITE_BUSY: "try again",
+    sqlite3.SQLITE_TOOBIG: f"a row is over the limit of {SIZE_LIMIT}, so delete it from a copy",
+}
 
 
 def is_database(path: Path) -> bool:
@@ -57,6 +62,7 @@ class Database:
     def rows(self, query: str, *values: object) -> Iterator[tuple[Any, ...]]:
         with self._explained(), closing(_connect(self._copy, _IMMUTABLE)) as db:
             db.text_factory = lambda data: data.decode(errors="surrogateescape")
+            db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_CHARACTERS)
             yield from db.execute(query, values)
 
     def refusal(self) -> FormatError:
@@ -74,9 +80,9 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except sqlite3.Error as error:
-            is_busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
-            advice = "try again" if is_busy else "try a backup, or sqlite3's .recover"
+        except (sqlite3.Error, UnicodeError) as error:  # A damaged name may not be UTF-8.
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            advice = _ADVICE.get(code, "try a backup, or sqlite3's .recover")
             raise FormatError(f"cannot read the database {self._name}: {error}; {advice}") from None
 
 

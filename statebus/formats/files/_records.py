@@ -8,13 +8,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from statebus.errors import FormatError, InvalidValueError
+from statebus.formats.files._limits import (
+    MAX_CHARACTERS,
+    SIZE_LIMIT,
+    VALUE_LIMIT,
+    has_too_many_values,
+)
 from statebus.formats.files._problems import Problems
 from statebus.formats.files._source import NAME_THE_ENCODING, Source, mended
 from statebus.formats.files._types import Node, Origin, Step
 from statebus.values import load_json
 
-MAX_CHARACTERS = 128 * 2**20
-MAX_VALUES = 10_000_000
 #: The value of a line that is not JSON, and has been reported.
 UNREADABLE = object()
 
@@ -140,13 +144,13 @@ class Records:
             yield start, value
 
     def _checked(self, text: str, number: int) -> str:
-        if len(text) > MAX_VALUES and sum(map(text.count, ",[{")) > MAX_VALUES:
-            raise self._too_large(number, f"{MAX_VALUES:,} values")
+        if has_too_many_values(text):
+            raise self._too_large(number, VALUE_LIMIT)
         return text
 
     def _check_size(self, characters: int, number: int) -> None:
         if characters > MAX_CHARACTERS:
-            raise self._too_large(number, f"{MAX_CHARACTERS // 2**20} MiB")
+            raise self._too_large(number, SIZE_LIMIT)
 
     def _too_large(self, number: int, limit: str) -> FormatError:
         advice = "save it with one conversation a line, as `jq -c '.[]'` does for a list"

@@ -177,3 +177,20 @@ def test_an_encoding_for_a_database_is_refused(tmp_path):
         db.execute("CREATE TABLE agent_messages (id, session_id, message_data, created_at)")
     with pytest.raises(InvalidValueError, match="has its own encoding"):
         read(tmp_path / "a.db", encoding="cp1252")
+
+
+def test_rows_whose_ids_are_not_numbers_are_reported_at_line_0(tmp_path):
+    path = tmp_path / "a.db"
+    sql(path, "CREATE TABLE t (id, session_id, message_data, created_at)")
+    for row in (None, "junk"), ("a", "[1]"), (7, json.dumps(user("Hi"))):
+        sql(path, "INSERT INTO t VALUES (?, 'alice', ?, NULL)", *row)
+    (found,), problems = read(path)
+    assert (outline(found.messages), [line for line, _ in problems]) == ([("user", "Hi")], [0, 0])
+
+
+def test_a_table_name_that_is_not_utf_8_is_damage(tmp_path):
+    path = tmp_path / "a.db"
+    sql(path, "CREATE TABLE tableX (id, session_id, message_data, created_at)")
+    path.write_bytes(path.read_bytes().replace(b"tableX", b"table\xff"))
+    with pytest.raises(FormatError, match=r"cannot read the database .*a\.db.*\.recover"):
+        read(path)

@@ -1,25 +1,32 @@
 """Limits are refused under a memory cap, and a long file is never held whole."""
 
-import subprocess
-import sys
+import sqlite3
 import tracemalloc
+from contextlib import closing
 
 import pytest
 
+from statebus import FileBlock
 from statebus.errors import FormatError
 from statebus.formats.files import read_file
 from tests.formats.files.support import CHAT, OUTLINE, lines, outline, read, save, user
+from tests.formats.support import under_a_memory_cap
 
-CAPPED = """
-import resource, sys
-resource.setrlimit(resource.RLIMIT_AS, (500 * 2**20,) * 2)
+READ = """
 from statebus.errors import FormatError
 from statebus.formats.files import read_file
 try:
-    list(read_file(sys.argv[1]))
+    list(read_file(sys.argv[1], on_problem=print))
 except FormatError as error:
     print(error)
 """
+
+
+def complaints_about(path):
+    try:
+        return under_a_memory_cap(READ, path)
+    finally:
+        path.unlink()
 
 
 @pytest.mark.parametrize(
@@ -41,12 +48,37 @@ def test_a_limit_is_refused_under_a_memory_cap(tmp_path, start, piece, times, si
     if size:
         with path.open("r+b") as file:
             file.truncate(size)
-    done = subprocess.run(
-        [sys.executable, "-c", CAPPED, path], capture_output=True, text=True, timeout=60
-    )
-    path.unlink()
-    assert (done.stderr, done.returncode) == ("", 0)
-    assert complaint in done.stdout
+    assert complaint in complaints_about(path)
+
+
+@pytest.mark.parametrize(
+    ("cell", "complaint"),
+    [
+        ("zeroblob(129 << 20)", "a row is over the limit of 128 MiB"),
+        ("'[' || replace(hex(zeroblob(10000000)), '00', '[],') || '0]'", "10,000,000 values"),
+    ],
+    ids=["size", "values"],
+)
+def test_a_row_of_a_database_has_the_limits_of_a_line(tmp_path, cell, complaint):
+    with closing(sqlite3.connect(tmp_path / "a.db")) as db, db:
+        db.execute("PRAGMA synchronous = OFF")
+        db.execute("CREATE TABLE t (id, session_id, created_at, message_data)")
+        db.execute(f"INSERT INTO t VALUES (1, 'alice', NULL, {cell})")
+    assert complaint in complaints_about(tmp_path / "a.db")
+
+
+@pytest.mark.parametrize("start", [b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"PK\3\4"])
+def test_an_archive_is_refused_unopened(tmp_path, start):
+    with (path := save(tmp_path, start)).open("r+b") as file:
+        file.truncate(2**32)
+    assert "unpack it" in complaints_about(path)
+
+
+def test_an_attachment_takes_no_room_for_the_size_that_it_claims(tmp_path):
+    file = FileBlock("f", media_type="text/plain", size=2**40).to_dict()
+    part = {"type": "attachment_part", "session_id": "alice", "file": file, "data": "AAAA"}
+    path = save(tmp_path, lines(CHAT, part | {"offset": 0}, part | {"offset": 2**40 - 3}))
+    assert "lacks all or part of the attachment" in complaints_about(path)
 
 
 @pytest.mark.parametrize("depth", [150, 600, 990])

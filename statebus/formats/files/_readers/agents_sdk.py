@@ -10,6 +10,7 @@ from typing import Any
 from statebus.errors import InvalidValueError
 from statebus.formats._wire import RESPONSES
 from statebus.formats.files._database import Database, quoted
+from statebus.formats.files._limits import VALUE_LIMIT, has_too_many_values
 from statebus.formats.files._readers._items import without_id
 from statebus.formats.files._source import mended
 from statebus.formats.files._types import Found, Node, Origin, Report, as_name
@@ -55,11 +56,14 @@ def read_database(database: Database, report: Report) -> Iterator[Found]:
                 yield Found(name, items[0], items, RESPONSES, metadata)
 
 
-def _origin(row_id: int, report: Report) -> Origin:
-    return Origin(lambda path: row_id, report)
+def _origin(row_id: object, report: Report) -> Origin:
+    return Origin(lambda path: row_id if isinstance(row_id, int) else 0, report)
 
 
 def _item(row: Node, time: object) -> list[Node]:
+    if has_too_many_values(row.value):
+        row.report(f"skipped: a row that is over the limit of {VALUE_LIMIT}")
+        return []
     if repair := mended(row.value):
         row.report("a row is not UTF-8, so some of its characters may be wrong")
     try:
