@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from statebus import ImageBlock, Message, MessageWindow, OpaqueBlock, ThinkingBlock, ToolUseBlock
 from statebus.errors import FormatError, StreamError
-from statebus.formats import openai_responses
-from tests.formats.streams import REPLIES, recorded, responses_items
+from statebus.formats import gemini, openai_responses
+from tests.formats.streams import REPLIES, gemini_stream, recorded, responses_items
 from tests.formats.support import FORMATS, stored, valid
+from tests.formats.test_gemini import IN_PIECES, PICTURE
 
 every_format = pytest.mark.parametrize("module", FORMATS.values(), ids=FORMATS)
 seeded = settings(
@@ -28,6 +29,8 @@ WORDS = st.sampled_from(
     """type text role content user assistant system developer tool function custom id index name
     input output summary reasoning refusal image thinking tool_use tool_result message function_call
     tool_calls source url error usage status extra anthropic openai_chat openai_responses
+    model parts thought thoughtSignature functionCall functionResponse args response inlineData
+    fileData mimeType uri partialArgs jsonPath willContinue finishReason promptFeedback call_id
     """.split()  # noqa: SIM905
 )
 SCALARS = st.sampled_from([None, True, 0, 1, -1, 2**70, 0.5, float("nan"), "", " ", "\0", "\ud800"])
@@ -89,16 +92,37 @@ def test_a_damaged_request_is_refused_or_can_be_stored_and_written(module, data)
         json.dumps(target.to_request(messages), allow_nan=False)
 
 
-@every_format
+STREAMS = {name: (module, REPLIES[module]("Hello!", *CALLS)) for name, module in FORMATS.items()}
+STREAMS["vertex"] = gemini, gemini_stream([*IN_PIECES, PICTURE, {"executableCode": {"code": "1"}}])
+
+
+@pytest.mark.parametrize(("module", "whole"), STREAMS.values(), ids=STREAMS)
 @seeded
 @given(data=st.data())
-def test_a_damaged_stream_gives_a_message_or_one_of_our_errors(module, data):
-    events = data.draw(damaged(REPLIES[module]("Hello!", *CALLS)))
+def test_a_damaged_stream_gives_a_message_or_one_of_our_errors(module, whole, data):
+    events = data.draw(damaged(whole))
     outcome, state = anyio.run(recorded, module, events)
     assert isinstance(outcome, Message | FormatError | StreamError)
     assert state.draft is None
     for target in FORMATS.values():
         json.dumps(target.to_request(MessageWindow().select(state)), allow_nan=False)
+
+
+@seeded
+@given(damaged(openai_responses.to_items(conversation())))
+def test_damaged_items_are_refused_or_come_back_exactly(items):
+    messages = []
+    try:
+        for item in items:
+            after = messages[-1] if messages else None
+            messages.append(openai_responses.from_item(item, after=after))
+    except FormatError:
+        return
+    written = openai_responses.to_items(stored(messages))
+    if all(items) and "\\ud800" not in json.dumps(items):  # A lone surrogate cannot be stored.
+        assert written == items
+    for target in FORMATS.values():
+        json.dumps(target.to_request(messages), allow_nan=False)
 
 
 TEXTS = st.sampled_from(["", " ", "a", "b\n"])

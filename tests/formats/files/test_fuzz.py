@@ -4,6 +4,8 @@ import asyncio
 import copy
 import json
 import os
+import sqlite3
+from contextlib import closing
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -12,10 +14,11 @@ from statebus import StateBus, StateBusError
 from statebus.errors import ConflictError, FormatError
 from statebus.formats import anthropic, gemini, openai_chat, openai_responses
 from statebus.formats.files import import_file
-from tests.formats.files.apps import FILES
+from tests.formats.files.apps import CALL_ITEM, FILES, OUTPUT_ITEM
 from tests.formats.files.support import CHAT, lines, save
 from tests.formats.files.test_claude_code import PARALLEL
 from tests.formats.files.test_compaction import LOGS
+from tests.formats.files.test_content import exported
 from tests.formats.files.test_frameworks import SAVED
 from tests.formats.files.test_importing import a_log
 from tests.formats.files.test_layouts import RESPONSES
@@ -36,16 +39,18 @@ def places(value):
             yield from places(value[step])
 
 
+def repeatable(log):
+    time = {"at": "2025-01-01T00:00:00+00:00"}
+    return [line | time | {"cursor": f"a.{line['seq']}"} if "seq" in line else line for line in log]
+
+
 SEEDS = [
     *SAVED.values(),
     PARALLEL,
     *FILES.values(),
     *LOGS.values(),
     *([{"model": "m", "system": "s", "messages": CHAT, "response": r}] for r in RESPONSES.values()),
-    [
-        event.to_dict() | {"cursor": f"a.{event.seq}", "at": "2025-01-01T00:00:00+00:00"}
-        for event in asyncio.run(a_log(7))
-    ],
+    repeatable(event.to_dict() for event in asyncio.run(a_log(7))),
 ]
 KEYS = sorted(
     {step for _, step in places(SEEDS) if isinstance(step, str)}
@@ -64,8 +69,8 @@ values = st.recursive(
 
 
 @st.composite
-def damaged(draw):
-    data = copy.deepcopy(draw(st.sampled_from(SEEDS)))
+def damaged(draw, seeds=SEEDS):
+    data = copy.deepcopy(draw(st.sampled_from(seeds)))
     for _ in range(draw(st.integers(1, 4))):
         spots = list(places(data))
         if not spots:
@@ -119,4 +124,31 @@ def test_damaged_bytes(tmp_path, text, encoding, edits):
     for place, length, new in edits:
         start = int(place * len(data))
         data[start : start + length] = new
+    asyncio.run(try_import(save(tmp_path, bytes(data))))
+
+
+@fuzz
+@given(damaged([repeatable(asyncio.run(exported(b"ab", b"cd")))]))
+def test_a_damaged_export_with_an_attachment(tmp_path, text):
+    asyncio.run(try_import(save(tmp_path, text)))
+
+
+ITEMS = [CHAT[0], CALL_ITEM, OUTPUT_ITEM, {"id": "__fake_id__", "type": "reasoning"}]
+CELLS = st.sampled_from([None, 1, 2, 0.5, "", "a", "\0", b"\xff", *map(json.dumps, ITEMS)])
+
+
+@fuzz
+@given(
+    st.lists(st.tuples(CELLS, CELLS, CELLS, CELLS), max_size=5),
+    st.lists(st.tuples(st.integers(0, 1023), st.integers(0, 255)), max_size=3),
+)
+def test_a_damaged_database(tmp_path, rows, edits):
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.execute("PRAGMA page_size = 512")
+        db.execute("CREATE TABLE items (id, session_id, message_data, created_at)")
+        db.executemany("INSERT INTO items VALUES (?, ?, ?, ?)", rows)
+        db.commit()
+        data = bytearray(db.serialize())
+    for place, byte in edits:
+        data[place] = byte
     asyncio.run(try_import(save(tmp_path, bytes(data))))
