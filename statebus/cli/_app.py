@@ -9,10 +9,10 @@ import click
 
 from statebus.cli._catalog import search, usage
 from statebus.cli._check import check
-from statebus.cli._common import warn
 from statebus.cli._copy import copy
 from statebus.cli._demo import demo
 from statebus.cli._erase import erase, rm
+from statebus.cli._output import warn
 from statebus.cli._pack import pack
 from statebus.cli._replay import replay
 from statebus.cli._serve import serve

@@ -4,7 +4,7 @@ import binascii
 from collections.abc import Iterable
 
 from statebus import Block, FileBlock, Message, Session, ToolResultBlock
-from statebus.cli._common import say_json
+from statebus.cli._output import say_json
 from statebus.errors import CorruptLogError, NotFoundError
 from statebus.events import Event, ToolExecuted
 

@@ -10,20 +10,10 @@ import attrs
 import click
 from rich.cells import cell_len
 
-from statebus.cli._common import (
-    F,
-    counted,
-    existing_bus,
-    json_option,
-    metadata_filter,
-    moment,
-    run,
-    safe,
-    say,
-    say_json,
-    store_option,
-    warn,
-)
+from statebus.cli._options import F, json_option, metadata_filter, moment, store_option
+from statebus.cli._output import counted, safe, say, say_json, warn
+from statebus.cli._running import run
+from statebus.cli._store import existing_bus
 from statebus.cli._text import local_time
 from statebus.plugins import UsageTotal
 from statebus.plugins._catalog import _search, _usage

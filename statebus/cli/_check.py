@@ -9,19 +9,12 @@ import click
 
 from statebus import FileBlock, ImmutableState, Session, StateBus
 from statebus.cli._attachments import files_in, lost_among
-from statebus.cli._common import (
-    PAGE,
-    chosen_sessions,
-    counted,
-    existing_bus,
-    json_option,
-    run,
-    say,
-    say_json,
-    store_option,
-)
+from statebus.cli._options import json_option, store_option
+from statebus.cli._output import counted, say, say_json
 from statebus.cli._progress import progress_bar
+from statebus.cli._running import run
 from statebus.cli._salvage import salvage
+from statebus.cli._store import PAGE, chosen_sessions, existing_bus
 from statebus.errors import CorruptLogError, InvalidValueError, NewerFormatError, SessionDeleted
 from statebus.events import Event
 

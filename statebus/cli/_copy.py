@@ -8,18 +8,16 @@ import click
 
 from statebus import Session, StateBus
 from statebus.cli._attachments import LOST, files_in, loss
-from statebus.cli._common import (
+from statebus.cli._output import counted, say, warn
+from statebus.cli._progress import progress_bar
+from statebus.cli._running import run
+from statebus.cli._store import (
     IDLE_SESSIONS,
     chosen_sessions,
-    counted,
     existing_bus,
     pages,
-    run,
-    say,
-    warn,
     with_descendants,
 )
-from statebus.cli._progress import progress_bar
 from statebus.errors import (
     ConflictError,
     CorruptLogError,

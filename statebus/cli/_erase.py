@@ -5,19 +5,10 @@ from datetime import datetime
 import click
 
 from statebus import Session, StateBus
-from statebus.cli._common import (
-    PAGE,
-    counted,
-    existing_bus,
-    existing_session,
-    metadata_filter,
-    moment,
-    run,
-    say,
-    store_option,
-    warn,
-    with_descendants,
-)
+from statebus.cli._options import metadata_filter, moment, store_option
+from statebus.cli._output import counted, say, warn
+from statebus.cli._running import run
+from statebus.cli._store import PAGE, existing_bus, existing_session, with_descendants
 
 
 @click.command()

@@ -6,7 +6,10 @@ from typing import Any
 
 import click
 
-from statebus.cli._common import chosen_sessions, counted, existing_bus, run, say, store_option
+from statebus.cli._options import store_option
+from statebus.cli._output import counted, say
+from statebus.cli._running import run
+from statebus.cli._store import chosen_sessions, existing_bus
 from statebus.cli._text import size
 from statebus.errors import SetupError, StoreError
 from statebus.plugins._catalog._erasure import drop_deleted_words

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from statebus.cli._common import console, safe
+from statebus.cli._output import console, safe
 
 
 @contextmanager

@@ -15,18 +15,9 @@ from rich.table import Table
 from rich.text import Text
 
 from statebus import StateBus
-from statebus.cli._common import (
-    FILE,
-    console,
-    counted,
-    encoding_option,
-    logging_to,
-    run,
-    safe,
-    say,
-    store_option,
-    warn,
-)
+from statebus.cli._options import FILE, encoding_option, store_option
+from statebus.cli._output import console, counted, logging_to, safe, say, warn
+from statebus.cli._running import run
 from statebus.cli._text import summary
 from statebus.events import ContentErased, Event, MessageAdded
 from statebus.plugins import EventLogger, JsonlSink, TokenCounter

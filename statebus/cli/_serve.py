@@ -9,7 +9,10 @@ from typing import TypeVarTuple
 import anyio
 import click
 
-from statebus.cli._common import existing_bus, run, say, store_option
+from statebus.cli._options import store_option
+from statebus.cli._output import say
+from statebus.cli._running import run
+from statebus.cli._store import existing_bus
 from statebus.errors import SetupError
 
 Args = TypeVarTuple("Args")

@@ -5,20 +5,10 @@ import sys
 import click
 
 from statebus import Message, SessionInfo, Snapshot
-from statebus.cli._common import (
-    PAGE,
-    counted,
-    existing_bus,
-    existing_session,
-    json_option,
-    metadata_filter,
-    run,
-    safe,
-    say,
-    say_json,
-    store_option,
-    warn,
-)
+from statebus.cli._options import json_option, metadata_filter, store_option
+from statebus.cli._output import counted, safe, say, say_json, warn
+from statebus.cli._running import run
+from statebus.cli._store import PAGE, existing_bus, existing_session
 from statebus.cli._text import local_time, paragraphs, speaker, summary
 from statebus.errors import NotFoundError
 from statebus.values import dump_json, to_json_data

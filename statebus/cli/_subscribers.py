@@ -5,15 +5,10 @@ from typing import Any
 import click
 
 from statebus import Subscriber, SubscriberInfo
-from statebus.cli._common import (
-    counted,
-    existing_bus,
-    json_option,
-    run,
-    say,
-    say_json,
-    store_option,
-)
+from statebus.cli._options import json_option, store_option
+from statebus.cli._output import counted, say, say_json
+from statebus.cli._running import run
+from statebus.cli._store import existing_bus
 
 #: Parked events that the table shows of each name, unless that name alone was asked for.
 _PARKED_SHOWN = 10

@@ -8,23 +8,17 @@ import click
 
 from statebus import FileBlock, Message, Session, StateBus
 from statebus.cli._attachments import LOST, files_in, loss, lost_among, print_attachment
-from statebus.cli._common import (
-    FILE,
+from statebus.cli._options import FILE, encoding_option, json_option, store_option
+from statebus.cli._output import counted, say, say_json, warn
+from statebus.cli._progress import progress_bar
+from statebus.cli._running import run
+from statebus.cli._store import (
     IDLE_SESSIONS,
-    counted,
-    encoding_option,
     existing_bus,
     existing_session,
-    json_option,
     pages,
-    run,
-    say,
-    say_json,
-    store_option,
-    warn,
     with_descendants,
 )
-from statebus.cli._progress import progress_bar
 from statebus.errors import ConflictError, CorruptLogError, FormatError, InvalidValueError
 
 if TYPE_CHECKING:

@@ -2,7 +2,9 @@
 
 import click
 
-from statebus.cli._common import run, say, store_option
+from statebus.cli._options import store_option
+from statebus.cli._output import say
+from statebus.cli._running import run
 from statebus.errors import SetupError
 from statebus.stores import store_for
 

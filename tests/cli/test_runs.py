@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from statebus import Message, current_tool
-from statebus.cli._common import PAGE
+from statebus.cli._store import PAGE
 from tests.cli.support import json_lines, state_of, statebus, with_bus
 from tests.cli.test_check import STORE, damage
 from tests.runs.support import Model, answered, say, texts, working

@@ -9,10 +9,11 @@ import anyio.abc
 import click
 
 from statebus import ImmutableState, Message, Plugin, StateBus
-from statebus.cli._common import counted, logging_to, run, warn
 from statebus.cli._demo import _agent as agent
 from statebus.cli._demo._screen import Screen
 from statebus.cli._demo._script import SUGGESTIONS, opening_question
+from statebus.cli._output import counted, logging_to, warn
+from statebus.cli._running import first_error, run
 from statebus.cli._serve import port_option, require_web_extra, until_signalled
 from statebus.errors import SetupError, ToolStateError
 from statebus.events import Event, ToolStatusChanged
@@ -64,8 +65,7 @@ async def _run(store: str, port: int | None, once: bool) -> None:
 
 
 def _failed(error: BaseException, event: Event | None) -> None:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_error(error)
     warn(str(error) or repr(error))
 
 

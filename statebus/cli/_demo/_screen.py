@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from statebus import events
-from statebus.cli._common import console, counted, safe
+from statebus.cli._output import console, counted, safe
 from statebus.plugins import TokenCounter
 from statebus.values import dump_json
 
