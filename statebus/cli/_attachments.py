@@ -48,7 +48,7 @@ async def lost_among(session: Session, blocks: Iterable[FileBlock]) -> dict[str,
 
 
 async def print_attachment(session: Session, file_id: str) -> None:
-    """Print the lines from which `import` puts it together. An empty file has one too."""
+    """Print an attachment as the lines that `import` reads. An empty file gets one line."""
     block, offset = await session.find_attachment(file_id), 0
     line = {"type": "attachment_part", "session_id": session.id, "file": block.to_dict()}
     async for piece in session.stream_attachment(block):

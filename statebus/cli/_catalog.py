@@ -32,12 +32,22 @@ def _shared_options(command: F) -> F:
             metavar="PATH|URL",
             help="Where the catalog is, if not in the store.",
         ),
+        click.option("--from-log", is_flag=True, help="Read the logs instead of the catalog."),
         click.option(
-            "--from-log", is_flag=True, help="Read the logs, although there is a catalog."
+            "--where", multiple=True, metavar="KEY=TEXT", help="Only sessions with this metadata."
         ),
-        click.option("--where", multiple=True, metavar="KEY=TEXT", help="Only such sessions."),
-        click.option("--since", callback=moment, metavar="TIME", help="From this day or time."),
-        click.option("--until", callback=moment, metavar="TIME", help="Before it. Both are UTC."),
+        click.option(
+            "--since",
+            callback=moment,
+            metavar="TIME",
+            help="From this day or time (UTC by default).",
+        ),
+        click.option(
+            "--until",
+            callback=moment,
+            metavar="TIME",
+            help="Before this day or time (UTC by default).",
+        ),
         json_option,
     ]
     for option in reversed(options):
@@ -63,7 +73,13 @@ async def _tables(store: str, catalog: str | None, from_log: bool) -> AsyncItera
 @_shared_options
 @click.option("--role", type=click.Choice(ROLES), help="Only messages of this role.")
 @click.option("--tool", metavar="NAME", help="Only this tool's calls and results.")
-@click.option("--limit", type=click.IntRange(1, 2**60), default=20, metavar="N", help="(20)")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 2**60),
+    default=20,
+    metavar="N",
+    help="Show at most N messages (20).",
+)
 def search(
     words: tuple[str, ...],
     store: str,

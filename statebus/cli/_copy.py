@@ -98,7 +98,7 @@ class _Copy:
     async def _copy(self, session_id: str) -> None:
         source, target = self.origin.session(session_id), self.destination.session(session_id)
         here, there = await source.info(), await target.info()
-        # One event that both should have is sent again, which shows if they have parted.
+        # The last event that both should have is sent again, to detect logs that have diverged.
         start = min(here.seq, there.seq) - 1 if here and there else 0
         self.passed += start
         if here and there:

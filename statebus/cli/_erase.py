@@ -15,9 +15,14 @@ from statebus.cli._store import PAGE, existing_bus, existing_session, with_desce
 @click.argument("session_id", metavar="SESSION")
 @click.argument("message_id", metavar="[MESSAGE]", required=False)
 @store_option()
-@click.option("--before", callback=moment, metavar="TIME", help="All from before it, in UTC.")
+@click.option(
+    "--before",
+    callback=moment,
+    metavar="TIME",
+    help="Erase every message from before this day or time (UTC by default).",
+)
 def erase(session_id: str, message_id: str | None, store: str, before: datetime | None) -> None:
-    """Take a message's content out of a session's log and its forks' for good.
+    """Erase a message's content for good, in a session and in its forks.
 
     `show --json` and `search --json` give the ids of messages.
     """

@@ -39,7 +39,7 @@ async def _pack(target: str) -> None:
             raise SetupError("this store is in format 1; run `statebus upgrade` first")
         # A session that is written to meanwhile is due again, so a busy store is never done.
         most, packed = 2 * len(await chosen_sessions(bus, ())), 0
-    async with store_for(target) as store:  # One that may create nothing does not pack.
+    async with store_for(target) as store:  # A store opened with create=False does not pack.
         what, before = await _space(store)
         while packed <= most and (count := await store.pack(0, _AT_ONCE)):
             packed += count

@@ -70,7 +70,7 @@ async def _free_id(bus: StateBus, stem: str) -> str:
 
 
 def _calling_off(state: ImmutableState) -> list[Event]:
-    """Leave a worker nothing to do, since a lost record may have said that a tool had run."""
+    """End the run and empty the inbox. A worker could repeat a tool whose record is lost."""
     ending = [] if state.run_id is None else [RunEnded(state.run_id, "cancelled")]
     return [*(MessageWithdrawn(message.id) for message in state.inbox), *ending]
 

@@ -1,7 +1,7 @@
 """Calls that must not run: those that were cut off, and those that the provider took back.
 
-The model is asked to send a call that was cut off again, so that stays a call and gets an error
-result. One that was taken back stops being a call, so nothing can run it or wait for its result.
+A call that was cut off stays a call, and gets an error result that asks the model to send it again.
+One that was taken back stops being a call, so nothing can run it or wait for its result.
 """
 
 from statebus import Block, OpaqueBlock, ToolUseBlock
@@ -18,9 +18,9 @@ def cut_off(call: ToolUseBlock) -> ToolUseBlock:
 
 
 def lacks_arguments(call: ToolUseBlock) -> bool:
-    """Tell whether a call that ends a reply early may have had more to come.
+    """Tell whether a call has no JSON arguments, so that nothing shows if it arrived whole.
 
-    Whole JSON shows its own end. Blank text and free text do not.
+    JSON that was cut off fails to parse. Blank text and free text look the same either way.
     """
     return not (call.arguments or "").strip()
 

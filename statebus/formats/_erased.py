@@ -1,7 +1,8 @@
 """What erasing a message changes in a request.
 
-A window has done most of this, and says which replies must lose their signatures. A bare transcript
-does not tell when a message was erased, so there every reply after one loses them.
+An erased message becomes a short mark. Signed reasoning may be bound to the text before it, so the
+replies that were written with that text lose their signatures. A window says which replies those
+are. A bare transcript does not, so there every reply after an erased message loses them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from statebus.formats._wire import CHAT, GEMINI, RESPONSES, Json, note_of
 
 _MARK = "[This message was erased.]"
 _GO_ON = "[Part of this conversation was erased. Continue.]"
-#: The fields in which signed or encrypted reasoning rides on something else.
+#: The fields of a block or a message that hold signatures or encrypted reasoning.
 _SIGNATURES = {
     GEMINI: ("thoughtSignature",),
     CHAT: ("reasoning_details", "thinking_blocks", "extra_content", "provider_specific_fields"),
@@ -48,7 +49,10 @@ def after_erasure(messages: list[Message]) -> list[Message]:
 
 
 def loop_ending(messages: Sequence[Message]) -> list[Message]:
-    """Return a user message to end a last tool loop that `after_erasure` leaves no thinking."""
+    """Return a user message that ends an unfinished tool loop, if erasure took its thinking.
+
+    A provider refuses to continue a loop whose thinking is missing.
+    """
     if not (messages and messages[-1].tool_results and any(m.erased for m in messages)):
         return []
     start = next(place for place, message in enumerate(messages) if message.erased)

@@ -27,7 +27,7 @@ from statebus.formats._wire import ANTHROPIC, GEMINI, checked_messages, format_o
 
 _SAFE_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _LOOSE_NAME = re.compile(r"[\w.:/-]{1,128}")
-#: The errors of a tool that exists, as opposed to those of a call that never reached one.
+#: The error types which show that a call reached a tool, and so that its name is a real one.
 _RAN = ("error", "timeout", "interrupted", "outcome_unknown", "withheld")
 #: Holds the place of a message whose only content is in its fields.
 FIELDS_ONLY = "message_fields"

@@ -142,7 +142,7 @@ class _Import:
     logs: dict[str, str] = attrs.field(factory=dict)
     #: The ids of the attachments that each of those sessions refers to, once that is needed.
     named: dict[str, set[str]] = attrs.field(factory=dict)
-    #: The event that each session still lacks, of the parts so far.
+    #: For each session, the last event read so far, which `_restore` has not yet stored.
     kept_back: dict[str, Conversation] = attrs.field(factory=dict)
     #: What the reading thread has found, for `catch_up` to report on the event loop.
     unreported: list[Problem] = attrs.field(factory=list)
@@ -258,7 +258,7 @@ class _Import:
         return session_id
 
     async def _store_attachments(self, conversation: Conversation) -> None:
-        """They follow their log, which shows whether the session has erased them since."""
+        """Store attachments that come after their log, unless the session has erased them."""
         if conversation.id not in self.logs:
             self.report(self._at(conversation, "skipped: an attachment that comes before its log"))
             return
@@ -278,7 +278,10 @@ class _Import:
             await anyio.Path(path).unlink()
 
     async def _restore(self, session: Session, conversation: Conversation) -> None:
-        """Keep back the last event of a log that has runs, until it is known to be the last."""
+        """Store one part of a log. If a worker may act on the log, keep back its last event.
+
+        Only a later part, or the end of the file, shows whether the log is whole with that event.
+        """
         events = conversation.events
         if earlier := self.kept_back.pop(session.id, None):
             is_next = earlier.events[0].cursor == f"{events[0].log_id}.{events[0].seq - 1}"

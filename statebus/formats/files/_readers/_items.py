@@ -1,4 +1,4 @@
-"""Responses items as apps keep them, without the ids that OpenAI gave or would have given."""
+"""Responses items that an app saved without their ids."""
 
 from statebus.formats._wire import Json
 from statebus.formats.files._content import set_aside, thinking_part
