@@ -114,7 +114,9 @@ def _half(block: Block) -> tuple[str, bool] | None:
         id = item.get("call_id") or item.get("approval_request_id")
         if kind in ("mcp_approval_request", "local_shell_call_output"):
             id = id or item.get("id")
-        is_half = id and kind != "mcp_call" and not note_of(block, RESPONSES).get("unfit")
+        # A tool search that the provider runs has no id on either half.
+        is_paired = (id and kind != "mcp_call") or kind.startswith("tool_search_")
+        is_half = is_paired and not note_of(block, RESPONSES).get("unfit")
         return (str(id), kind.endswith(("_output", "_response"))) if is_half else None
     for field, value in note_of(block, GEMINI).get("fields", {}).items():
         if (call := _GEMINI_HALVES.get(field)) and isinstance(value, dict):

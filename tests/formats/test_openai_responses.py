@@ -229,3 +229,15 @@ async def test_items_have_marks_for_what_was_erased_without_being_asked():
         messages = (await session.snapshot()).messages
     mark = {"role": "user", "content": "[This message was erased.]"}
     assert responses.to_items(messages) == [mark, CUSTOM, output]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("place", [1, 2])
+async def test_erasing_half_of_a_hosted_tool_search_takes_the_other_half(place):
+    search = [{"type": f"tool_search_{half}", "call_id": None} for half in ("call", "output")]
+    async with StateBus() as bus:
+        session = bus.session("s")
+        for message in responses.from_request([ASK, *search, ASK]):
+            await session.add_message(message)
+        await session.erase((await session.snapshot()).messages[place].id)
+        assert "tool_search" not in str(responses.to_request((await session.snapshot()).messages))
