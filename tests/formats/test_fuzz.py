@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from statebus import ImageBlock, Message, MessageWindow, OpaqueBlock, ThinkingBlock, ToolUseBlock
-from statebus.errors import FormatError, StreamError
+from statebus.errors import FormatError, InvalidValueError, StreamError
 from statebus.formats import gemini, openai_responses
 from tests.formats.streams import REPLIES, gemini_stream, recorded, responses_items
 from tests.formats.support import FORMATS, stored, valid
@@ -116,7 +116,7 @@ def test_damaged_items_are_refused_or_come_back_exactly(items):
         for item in items:
             after = messages[-1] if messages else None
             messages.append(openai_responses.from_item(item, after=after))
-    except FormatError:
+    except (FormatError, InvalidValueError):
         return
     written = openai_responses.to_items(stored(messages))
     if all(items) and "\\ud800" not in json.dumps(items):  # A lone surrogate cannot be stored.

@@ -67,7 +67,7 @@ def _kept_whole(item: Mapping[str, Any]) -> Message:
     name = kind if kind in ("function_call_output", "custom_tool_call_output") else "agents_item"
     with located("the item"):
         extra = noted(RESPONSES, fields=other_fields(item, ()), whole=True, unfit=True)
-        return Message.user(OpaqueBlock(name, extra=extra), extra={_EXACT: True})
+    return Message.user(OpaqueBlock(name, extra=extra), extra={_EXACT: True})
 
 
 def with_marks(messages: Iterable[Message], *, max_bytes: float | None = None) -> list[Message]:
