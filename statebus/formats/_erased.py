@@ -8,8 +8,9 @@ are. A bare transcript does not, so there every reply after an erased message lo
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from statebus import Block, Message, OpaqueBlock, TextBlock, ThinkingBlock
+from statebus import Message, TextBlock, ThinkingBlock
 from statebus._media import OWN
+from statebus._state.hosted import half_of
 from statebus.formats._wire import CHAT, GEMINI, RESPONSES, Json, note_of
 
 _MARK = "[This message was erased.]"
@@ -18,13 +19,6 @@ _GO_ON = "[Part of this conversation was erased. Continue.]"
 _SIGNATURES = {
     GEMINI: ("thoughtSignature",),
     CHAT: ("reasoning_details", "thinking_blocks", "extra_content", "provider_specific_fields"),
-}
-#: The field of each of Gemini's own calls and results, and the field of its call.
-_GEMINI_HALVES = {
-    "executableCode": "executableCode",
-    "codeExecutionResult": "executableCode",
-    "toolCall": "toolCall",
-    "toolResponse": "toolCall",
 }
 
 
@@ -95,9 +89,9 @@ def _lone_halves(messages: Sequence[Message], erased: Sequence[int]) -> set[tupl
     lone = set()
     for place, message in enumerate(messages):
         for number, block in enumerate(message.content):
-            if not isinstance(block, OpaqueBlock) or not (half := _half(block)):
+            if not (half := half_of(block)) or note_of(block, RESPONSES).get("unfit"):
                 continue
-            id, is_result = half
+            id, is_result, _ = half
             if not is_result:
                 calls.setdefault(id, []).append((place, number))
             elif calls.get(id):
@@ -105,22 +99,3 @@ def _lone_halves(messages: Sequence[Message], erased: Sequence[int]) -> set[tupl
             elif place > erased[0]:
                 lone.add((place, number))
     return lone | {call for found in calls.values() for call in found if call[0] < erased[-1]}
-
-
-def _half(block: Block) -> tuple[str, bool] | None:
-    """Return the id that a call shares with its result, and whether this is the result."""
-    kind = block.type
-    if item := note_of(block, RESPONSES).get("fields"):
-        id = item.get("call_id") or item.get("approval_request_id")
-        if kind in ("mcp_approval_request", "local_shell_call_output"):
-            id = id or item.get("id")
-        # A tool search that the provider runs has no id on either half.
-        is_paired = (id and kind != "mcp_call") or kind.startswith("tool_search_")
-        is_half = is_paired and not note_of(block, RESPONSES).get("unfit")
-        return (str(id), kind.endswith(("_output", "_response"))) if is_half else None
-    for field, value in note_of(block, GEMINI).get("fields", {}).items():
-        if (call := _GEMINI_HALVES.get(field)) and isinstance(value, dict):
-            return f"{call} {value.get('id')}", field != call
-    if kind.endswith("_tool_use"):
-        return str(block.extra.get("id")), False
-    return (str(block.extra.get("tool_use_id")), True) if kind.endswith("_tool_result") else None

@@ -75,11 +75,11 @@ class Recorder(ABC):
 
 
 async def record_with(
-    kind: type[Recorder], turn: Turn, stream: Stream, id: str | None = None, **options: Any
+    recorder: type[Recorder], turn: Turn, stream: Stream, id: str | None = None, **options: Any
 ) -> Message:
     """Stream one response into a reply of ``turn``, and return its message.
 
-    A recorder of the class ``kind`` is made with the reply and ``options``, and is fed each event.
+    One of the class ``recorder`` is made with the reply and ``options``, and is fed each event.
     ``stream`` is sync or async, and is closed at the end. If it breaks off, what arrived is stored
     as interrupted and `StreamError` is raised. ``id`` is the id to give the message.
     """
@@ -89,8 +89,8 @@ async def record_with(
         )
     source = _source(stream)
     try:
-        async with turn.reply(provider=kind.provider, id=id, buffered=True) as reply:
-            await _feed(kind(reply, **options), source)
+        async with turn.reply(provider=recorder.provider, id=id, buffered=True) as reply:
+            await _feed(recorder(reply, **options), source)
         if hasattr(stream, "response"):
             # An SDK reuses its connection only if the body was read to the end.
             with anyio.move_on_after(_GRACE), suppress(Exception):

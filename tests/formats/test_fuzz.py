@@ -115,7 +115,7 @@ def test_damaged_items_are_refused_or_come_back_exactly(items):
     try:
         for item in items:
             after = messages[-1] if messages else None
-            messages.append(openai_responses.from_item(item, after=after))
+            messages.append(openai_responses.from_item(item, previous=after))
     except (FormatError, InvalidValueError):
         return
     written = openai_responses.to_items(stored(messages))

@@ -68,7 +68,7 @@ def bare_items(messages: Sequence[Message]) -> list[Item]:
 
 def add_item(state: AppState, item: object) -> Message:
     """Add an item as a message of its own, and return that as it is stored."""
-    message = from_item(item, after=state.messages[-1] if state.messages else None)
+    message = from_item(item, previous=state.messages[-1] if state.messages else None)
     try:
         state.add_message(message)
     except ToolStateError:
@@ -80,7 +80,7 @@ def messages_of(items: Sequence[Item]) -> list[Message]:
     """Read a response as one message or, if that would not be exact, as one for each item."""
     parts: list[Message] = []
     for item in items:
-        parts.append(from_item(item, after=parts[-1] if parts else None))
+        parts.append(from_item(item, previous=parts[-1] if parts else None))
     if len(parts) < 2 or any(part.role != "assistant" for part in parts):
         return parts
     extra = {key: value for part in parts for key, value in part.extra.items()}
