@@ -1,4 +1,3 @@
-import gzip
 import io
 import os
 import subprocess
@@ -7,6 +6,8 @@ import tarfile
 from pathlib import Path
 
 import pytest
+
+from tests.format.frozen import load
 
 HERE = Path(__file__).parent
 COMMIT = "2f184f7"
@@ -56,6 +57,12 @@ def release_1(tmp_path_factory):
 @pytest.fixture
 def format_1_file(tmp_path):
     """A copy of the SQLite store that release 1.0 wrote. See make_v1.py for what it holds."""
-    path = tmp_path / "v1.db"
-    path.write_bytes(gzip.decompress((HERE / "v1.db.gz").read_bytes()))
+    load(path := tmp_path / "v1.db")
     return path
+
+
+@pytest.fixture
+def format_2(durable):
+    """A copy of the frozen store of format 2, on each store. See make_v2.py for what it holds."""
+    load(durable, 2)
+    return durable

@@ -5,7 +5,7 @@ import pytest
 from statebus import Message, StateBus
 from statebus.errors import NotFoundError
 from statebus.stores import store_for
-from tests.format.make_v1_servers import load
+from tests.format.frozen import load
 from tests.format.test_version_1 import check_store
 from tests.stores.support import adding, leftovers
 from tests.stores.test_remote_packs import loose_records, pack_all

@@ -1,9 +1,7 @@
 """The PostgreSQL and Redis stores that release 1.0 wrote, and their upgrade to format 2."""
 
 import itertools
-import json
 import signal
-import subprocess
 
 import psycopg
 import pytest
@@ -11,9 +9,9 @@ import pytest
 from statebus import StateBus
 from statebus.errors import SetupError, StoreError, StoreUnavailableError
 from statebus.stores import Progress, Rewrite, store_for
-from tests.format.make_v1_servers import load, redis_commands
+from tests.format.frozen import dump, load
 from tests.format.test_version_1 import check_store
-from tests.servers import PASSWORD, program
+from tests.servers import PASSWORD
 from tests.stores.support import (
     adding,
     as_user,
@@ -53,16 +51,6 @@ def version(url):
         return int(command(url, "GET", f"{place(url)}:format"))
     [(found,)] = sql(url, "TABLE {s}.statebus_meta")
     return found
-
-
-def dump(url, *options):
-    """Return all that a store holds as lines of text, whatever its schema or prefix."""
-    if url.startswith("redis"):
-        lines = map(json.dumps, redis_commands(url))
-    else:
-        words = [program("pg_dump", "postgresql"), "-n", place(url), url.partition("?")[0]]
-        lines = subprocess.check_output([*words, *options], text=True).splitlines()
-    return [line.replace(place(url), "place") for line in lines if not line.startswith("\\")]
 
 
 async def upgrade(url):
