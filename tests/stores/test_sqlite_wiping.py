@@ -3,14 +3,16 @@
 import random
 import sqlite3
 import subprocess
+import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import anyio
 import pytest
 
 from statebus import Message, StateBus
 from statebus.stores import Rewrite
-from statebus.stores.sqlite import SQLiteStore, _store
+from statebus.stores.sqlite import SQLiteStore, _store, _wal
 from tests.stores.support import adding, children
 
 pytestmark = pytest.mark.anyio
@@ -139,3 +141,17 @@ async def test_reclaiming_removes_the_copies_that_moved_rows_leave_and_shrinks_t
         await store.reclaim()
         assert SECRET.encode() not in on_disk(path) and len(on_disk(path)) < size / 4
         assert (await other.read("kept", 0, 1)).records == [(1, b"Stays")]
+
+
+async def test_wiping_keeps_a_user_version_that_the_application_sets_meanwhile(path, monkeypatch):
+    def migrate(seconds):
+        versions.append(len(versions) + 1)
+        with closing(sqlite3.connect(path, isolation_level=None)) as application:
+            application.execute(f"PRAGMA user_version = {versions[-1]}")
+
+    versions = []
+    async with SQLiteStore(path).sql_database() as database:
+        await database.write([("CREATE TABLE notes (n)", ())])
+        monkeypatch.setattr(_wal, "time", SimpleNamespace(sleep=migrate, monotonic=time.monotonic))
+        await database.wipe()
+        assert await database.read("PRAGMA user_version") == [(versions[-1],)]

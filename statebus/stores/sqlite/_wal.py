@@ -13,7 +13,7 @@ to its new length. ``statebus_meta.unwiped`` is above 0 from an erasure until th
 import os
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from statebus.stores.sqlite._batching import each
@@ -85,15 +85,12 @@ def wipe(db: sqlite3.Connection, file: File) -> bool:
 
 def _try_to_wipe(db: sqlite3.Connection, file: File, pause: float) -> bool:
     time.sleep(pause)  # A read that began before the last commit holds up the checkpoint.
-    db.execute("BEGIN IMMEDIATE")
-    try:
+    with _write_lock(db):
         count, is_folded = _unwiped(db), _checkpoint(db, file)
-    finally:
-        db.rollback()
     if not is_folded:
         return False
     time.sleep(pause)  # One that began before the checkpoint keeps the log from starting again.
-    if not _start_again(db, file, "UPDATE statebus_meta SET unwiped = unwiped + 1"):
+    if not _start_again(db, file, _count_one_more):
         return False
     db.execute("UPDATE statebus_meta SET unwiped = 0 WHERE unwiped = ?", (count + 1,))
     return True
@@ -104,19 +101,38 @@ def wipe_any(db: sqlite3.Connection, file: File) -> bool:
     """Try once to clear the log of a file that need not hold a store."""
     with _only_writer(file):
         time.sleep(_PAUSES[1])
-        db.execute("BEGIN IMMEDIATE")
-        try:
-            [(version,)], is_folded = db.execute("PRAGMA user_version"), _checkpoint(db, file)
-        finally:
-            db.rollback()
+        with _write_lock(db):
+            is_folded = _checkpoint(db, file)
         time.sleep(_PAUSES[1])
-        return is_folded and _start_again(db, file, f"PRAGMA user_version = {version}")
+        return is_folded and _start_again(db, file, _write_user_version_again)
 
 
-def _start_again(db: sqlite3.Connection, file: File, tiny_change: str) -> bool:
+@contextmanager
+def _write_lock(db: sqlite3.Connection) -> Iterator[None]:
+    db.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+    finally:
+        db.rollback()
+
+
+def _count_one_more(db: sqlite3.Connection) -> None:
+    db.execute("UPDATE statebus_meta SET unwiped = unwiped + 1")
+
+
+def _write_user_version_again(db: sqlite3.Connection) -> None:
+    with _write_lock(db):  # The number is the application's, which may change it at any time.
+        [(version,)] = db.execute("PRAGMA user_version")
+        db.execute(f"PRAGMA user_version = {version}")
+        db.execute("COMMIT")
+
+
+def _start_again(
+    db: sqlite3.Connection, file: File, tiny_change: Callable[[sqlite3.Connection], None]
+) -> bool:
     try:  # The commit after this one syncs the shortened log.
         db.executescript("PRAGMA journal_size_limit = 0; PRAGMA synchronous = NORMAL")
-        db.execute(tiny_change)
+        tiny_change(db)
     finally:
         db.executescript(f"PRAGMA journal_size_limit = {WAL_LIMIT}; PRAGMA synchronous = FULL")
     page: int = db.execute("PRAGMA page_size").fetchall()[0][0]
