@@ -7,8 +7,8 @@ from typing import Any
 
 import anyio
 
-from statebus.errors import InvalidValueError
 from statebus.stores._base import PAGE_BYTES, Append, Head, Listing, Page, Store, listing_of
+from statebus.stores._common import parse_position
 from statebus.stores._content import Rewrite
 from statebus.stores._memory_files import MemoryFiles
 from statebus.stores._memory_subscribers import MemorySubscribers
@@ -208,9 +208,7 @@ class MemoryStore(MemorySubscribers, MemoryFiles, Store):
     def _list(
         self, status: str | None, limit: int, after: str | None, labels: Collection[str]
     ) -> list[Listing]:
-        if after is not None and not (after.isascii() and after.isdigit() and len(after) < 20):
-            raise InvalidValueError(f"after: {after!r:.80} is not a position in a listing")
-        before = float("inf") if after is None else int(after)
+        before = parse_position(after)
         found = [
             (log.tick, id)
             for id, log in self._logs.items()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from statebus.errors import NewerFormatError, SetupError, StoreError
 from statebus.stores._base import Page
+from statebus.stores._common import HIGHEST
 from statebus.stores._unsealed import Unsealed, joined, sealed
 
 #: A record, after the ``writer`` and the ``commit_id`` of the append that stored it.
@@ -79,7 +80,7 @@ def _unpack(pack: Pack, low: int, high: int) -> _Unpacked:
     method, count, _ = _header(pack)
     start, stop = max(low - pack.first, 0), max(min(high - pack.first + 1, count), 0)
     body = _Body(pack, method)
-    numbers = _index(body, count)
+    numbers = _index(pack, body, count)
     lengths = numbers[2 * count : 2 * count + stop]
     offsets = [0, *itertools.accumulate([length >> 1 for length in lengths])]
     whole = body.take(offsets[-1]) if start < stop else b""
@@ -93,8 +94,17 @@ def _unpack(pack: Pack, low: int, high: int) -> _Unpacked:
     return _Unpacked(records, size + 8 * unsealed, numbers)
 
 
-def _index(body: "_Body", count: int) -> Sequence[int]:
-    return struct.unpack(f"<{3 * count}q", _interleaved(body.take(_INDEX_BYTES * count)))
+def _index(pack: Pack, body: "_Body", count: int) -> Sequence[int]:
+    numbers = struct.unpack(f"<{3 * count}q", _interleaved(body.take(_INDEX_BYTES * count)))
+    ids = [*itertools.accumulate(numbers[:count]), *itertools.accumulate(numbers[count:-count])]
+    if not are_ids(ids) or min(numbers[-count:]) < 0:
+        raise DamagedPackError(pack)
+    return numbers
+
+
+def are_ids(numbers: Sequence[int]) -> bool:
+    """Say whether a pack can hold these as writers and commit ids."""
+    return min(numbers) >= 0 and max(numbers) <= HIGHEST
 
 
 def _commit(pack: Pack, numbers: Sequence[int], seq: int) -> tuple[int, int]:
@@ -113,7 +123,7 @@ def commit_of(pack: Pack, seq: int) -> tuple[int, int] | None:
     """Return the writer and commit id of one of a pack's records, or None if it is damaged."""
     try:
         method, count, _ = _header(pack)
-        return _commit(pack, _index(_Body(pack, method), count), seq)
+        return _commit(pack, _index(pack, _Body(pack, method), count), seq)
     except DamagedPackError:
         return None
 
@@ -202,7 +212,8 @@ def _checksum(first: int, data: bytes | memoryview) -> bytes:
 def _header(pack: Pack) -> tuple[int, int, int]:
     """Check a pack, and return its compression, and the number and the size of its records."""
     data = pack.data
-    if len(data) < _START or data[:4] != _checksum(pack.first, memoryview(data)[4:]):
+    is_whole = len(data) >= _START and type(pack.first) is type(pack.last) is int
+    if not is_whole or data[:4] != _checksum(pack.first, memoryview(data)[4:]):
         raise DamagedPackError(pack)
     version, method, count, size = _HEADER.unpack_from(data, 4)
     if version != _VERSION or method > _LZMA:
@@ -210,7 +221,7 @@ def _header(pack: Pack) -> tuple[int, int, int]:
             f"Records {pack.first} to {pack.last} were packed by a newer statebus. Upgrade "
             "statebus to read them."
         )
-    is_bounded = count <= RUN_RECORDS and (method == _PLAIN or size <= RUN_BYTES)
+    is_bounded = 0 < count <= RUN_RECORDS and (method == _PLAIN or size <= RUN_BYTES)
     if count != pack.last - pack.first + 1 or not is_bounded:
         raise DamagedPackError(pack)
     return method, count, size

@@ -8,8 +8,9 @@ from contextlib import asynccontextmanager
 from typing import Any, Generic
 
 from statebus.errors import MisuseError, StoreError, StoreUnavailableError
-from statebus.stores._base import FORMAT_VERSION, Store
+from statebus.stores._base import FORMAT_VERSION
 from statebus.stores._common import check_format, no_store, not_open, span
+from statebus.stores._durable import DurableStore
 from statebus.stores._gather import Range, Reads
 from statebus.stores._pool import L, Pool, Server
 
@@ -25,7 +26,7 @@ RECORDS_AT_ONCE = 10_000
 SESSIONS_AT_ONCE = 500
 
 
-class RemoteStore(Store, Generic[L]):
+class RemoteStore(DurableStore, Generic[L]):
     """A store on a server. ``place`` names its schema or prefix, for errors."""
 
     parallel_appends = True
@@ -46,32 +47,11 @@ class RemoteStore(Store, Generic[L]):
         self._format: int = FORMAT_VERSION
 
     @property
-    def keeps_subscribers(self) -> bool:
+    def _is_upgraded(self) -> bool:
         return self._format > 1
 
-    @property
-    def keeps_status(self) -> bool:
-        return self._format > 1
-
-    @property
-    def keeps_files(self) -> bool:
-        return self._format > 1
-
-    @property
-    def can_rewrite(self) -> bool:
-        return self._format > 1
-
-    def _check_content(self, feature: str, method: str) -> None:
-        if self._format == 1:
-            raise self._needs(feature, method)
-
-    def _check_status(self, method: str) -> None:
-        if not self.keeps_status:
-            raise self._keeps_no_status(method)
-
-    def _check_subscribers(self, method: str) -> None:
-        if not self.keeps_subscribers:
-            raise self._lacks(method)
+    def _check_open(self) -> None:
+        self._pool()
 
     @abstractmethod
     async def _stored_format(self) -> str | None:
@@ -118,14 +98,13 @@ class RemoteStore(Store, Generic[L]):
             )
 
     async def _read_range(self, session_id: str, after: int, limit: int) -> Any:
-        if self._pools is None:
-            raise not_open(self)
+        self._check_open()
         return await self._reads.read((session_id, *span(after, limit)))
 
     @asynccontextmanager
     async def _bulk(self) -> AsyncIterator[None]:
         """Keep files, packs and rewrites to half of the pool, so that reads and leases go on."""
-        self._pool()
+        self._check_open()
         slots = self._bulk_slots
         try:
             async with asyncio.timeout(self._server.timeout):
@@ -175,4 +154,10 @@ def dump_parked(error: str | None) -> str | None:
 
 
 def load_parked(stored: str | None) -> str | None:
-    return json.loads(stored) if stored else None
+    """Raise `ValueError` unless `dump_parked` gives this text, since a server compares the two."""
+    if stored is None:
+        return None
+    error = json.loads(stored)
+    if not isinstance(error, str) or dump_parked(error) != stored:
+        raise ValueError("the error that parked a session is garbled")
+    return error

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 
 from anyio.to_thread import run_sync
 
-from statebus.errors import CorruptLogError, SetupError, StateBusError
+from statebus.errors import CorruptLogError, NewerFormatError, SetupError, StateBusError
 from statebus.stores import _packs
 from statebus.stores._base import PAGE_BYTES, Append, Page
 from statebus.stores._content import Rewrite
@@ -172,14 +172,6 @@ class RemotePacks(RemoteStore[L]):
             done = made[-1].run.last
         return made
 
-    @property
-    def can_pack(self) -> bool:
-        return self._format > 1 and self._create
-
-    def _check_can_pack(self) -> None:
-        if not self._create:
-            raise SetupError(f"{self!r} was opened with create=False, so it does not pack.")
-
     async def pack(self, idle: float, limit: int) -> int:
         self._check_can_pack()
         count = 0
@@ -188,7 +180,8 @@ class RemotePacks(RemoteStore[L]):
             due, after = await self._due(idle, after)
             random.shuffle(due)  # Other workers have found the same ones.
             while due and count < limit:
-                count += await self._pack_session(due.pop())
+                with suppress(CorruptLogError):  # It must not keep the others from being packed.
+                    count += await self._pack_session(due.pop())
         return count
 
     async def _pack_session(self, session_id: str) -> bool:
@@ -200,8 +193,7 @@ class RemotePacks(RemoteStore[L]):
             # A damaged log is left as it is. One that has changed meanwhile refuses the next call.
             with suppress(_Unreadable):
                 if layout.packed < until:
-                    tail = await self._tail(layout)
-                    packs = await self._pack_loose(layout, tail, layout.packed, until, {})
+                    packs = await self._next_packs(layout, until)
             is_last = not packs or packs[-1].run.last == until
             is_stored = await self._store_packs(layout, packs, until if is_last else -1)
             has_packed |= is_stored and bool(packs)
@@ -209,13 +201,14 @@ class RemotePacks(RemoteStore[L]):
                 break
         return has_packed
 
-    async def _tail(self, layout: Layout) -> Pack | None:
-        """Return the log's last pack, if it may have room for the first loose records."""
-        with suppress(_Unreadable):
-            for run in layout.runs[-1:]:
-                if run.last == layout.packed and run.last - run.first + 1 < RUN_RECORDS:
-                    return await self._read_pack(layout, run)
-        return None
+    async def _next_packs(self, layout: Layout, until: int) -> list[NewPack]:
+        """Pack the first loose records, into the log's last pack if it has room and can be read."""
+        for run in layout.runs[-1:]:
+            if run.last == layout.packed and run.last - run.first + 1 < RUN_RECORDS:
+                with suppress(_Unreadable, DamagedPackError, NewerFormatError, SetupError):
+                    tail = await self._read_pack(layout, run)
+                    return await self._pack_loose(layout, tail, layout.packed, until, {})
+        return await self._pack_loose(layout, None, layout.packed, until, {})
 
     async def _pack_loose(
         self, layout: Layout, tail: Pack | None, after: int, until: int, new: Mapping[int, bytes]
@@ -226,6 +219,8 @@ class RemotePacks(RemoteStore[L]):
         first = tail.first if tail else after + 1
         last = min(until, first + 2 * RUN_RECORDS - 1)
         rows = await self._read_loose(layout.session_id, after + 1, last)
+        # A row that a pack could not give back as it is, is left out, and so ends the run.
+        rows = [row for row in rows if _packs.are_ids(row[1][:2])]
         entries = [entry for due, (seq, entry) in enumerate(rows, after + 1) if seq == due]
         if not entries:
             raise _Unreadable(after + 1)

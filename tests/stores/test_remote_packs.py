@@ -1,7 +1,9 @@
 """Packing and rewriting on both server stores: killed, raced and damaged."""
 
 import itertools
+import random
 import signal
+import sys
 
 import anyio
 import pytest
@@ -306,3 +308,25 @@ async def test_a_pack_that_a_rewrite_makes_too_large_is_split(url):
         assert await store.rewrite(adding("s", 4, b"notice"), Rewrite([(1, log[0])]))
         assert await records(store, "s") == [*log, b"notice"]
         assert [run[:2] for run in (await store._layout("s")).runs] == [(1, 3), (4, 4)]
+
+
+async def test_a_last_pack_that_this_python_cannot_read_is_followed_by_a_new_one(url, monkeypatch):
+    large = random.Random(1).randbytes(40_000)
+    async with store_for(url) as store:
+        await store.append([adding("s", 0, large, large)])
+        await pack_all(store)
+        await store.append([adding("s", 2, b"3")])
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "lzma", None)
+            assert await store.pack(0, 9) == 1
+        assert loose_records(url) == 0
+        assert await records(store, "s") == [large, large, b"3"]
+
+
+async def test_a_record_with_a_damaged_commit_id_stays_loose(url):
+    async with store_for(url) as store:
+        for seq, commit_id in enumerate([1, 2**63 - 1, 3]):
+            await store.append([adding("s", seq, b"%d" % seq)._replace(commit_id=commit_id)])
+        await pack_all(store)
+        assert loose_records(url) == 2
+        assert await records(store, "s") == [b"0", b"1", b"2"]

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Collection, Hashable, Sequence
 
 from statebus.errors import SetupError, StoreError, StoreUnavailableError
-from statebus.stores._base import Append, Head, Listing, Page, listing_of
+from statebus.stores._base import Append, Head, Listing, Page
 from statebus.stores._common import HIGHEST, parse_position
 from statebus.stores._content import Rewrite
+from statebus.stores._damage import checked_listing
 from statebus.stores._database import Database
 from statebus.stores._gather import Range
 from statebus.stores._packs import Pack
@@ -209,7 +210,7 @@ class PostgresStore(PostgresContent):
     async def describe(self, session_id: str) -> Listing | None:
         statement = _sql.DESCRIBE_FORMAT_1 if self._format == 1 else _sql.DESCRIBE
         rows = await self._fetch(statement, session_id)
-        return listing_of(*rows[0]) if rows else None
+        return checked_listing(*rows[0]) if rows else None
 
     async def sessions(
         self, limit: int, after: str | None = None, labels: Collection[str] = ()
@@ -230,7 +231,7 @@ class PostgresStore(PostgresContent):
             rows = await self._fetch(_sql.LIST_FORMAT_1, *params)
         else:
             rows = await self._fetch(_sql.LIST, *params, status)
-        return [listing_of(*row) for row in rows]
+        return [checked_listing(*row) for row in rows]
 
     async def record_status(self, statuses: Sequence[tuple[str, Head, str]]) -> None:
         self._check_status("record_status")

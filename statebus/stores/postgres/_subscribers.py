@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Sequence
 
 from statebus.stores._common import HIGHEST
+from statebus.stores._damage import checked_progress, reading_subscriber
 from statebus.stores._remote import RemoteStore, dump_parked, load_parked
 from statebus.stores._rows import as_json
 from statebus.stores._subscribers import Progress, Roster
@@ -60,9 +61,10 @@ class PostgresSubscribers(RemoteStore[PostgresLink]):
         return [n in places for n in range(len(changes))]
 
 
+@reading_subscriber()
 def _progress(row: Row) -> Progress:
     session_id, log_id, seq, head, parked, *removal = row
-    return Progress(session_id, log_id, seq, head, load_parked(parked), *removal)
+    return checked_progress(Progress(session_id, log_id, seq, head, load_parked(parked), *removal))
 
 
 def _change(n: int, old: Progress, new: Progress | None) -> dict[str, object]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from statebus.stores._common import HIGHEST
+from statebus.stores._damage import GARBLED, damaged_head
 from statebus.stores._packs import MANY_RECORDS, Entry
 from statebus.stores._remote import SESSIONS_AT_ONCE
 from statebus.stores._remote_packs import Layout, NewPack, RemotePacks, Run
@@ -68,8 +69,11 @@ class RedisContent(RedisSubscribers, RemotePacks[RedisLink]):
         if row is None:
             return None
         log_id, seq, packed, version, listed = row
-        head = log_id.decode(), int(seq), int(packed), version.decode()
-        return Layout(session_id, *head, runs_of(listed))
+        try:
+            head = log_id.decode(), int(seq), int(packed), version.decode()
+            return Layout(session_id, *head, runs_of(listed))
+        except GARBLED:
+            raise damaged_head(session_id) from None
 
     async def _read_loose(self, session_id: str, first: int, last: int) -> list[tuple[int, Entry]]:
         found = await self._run_bulk(_scripts.READ_LOOSE, session_id, first, last)

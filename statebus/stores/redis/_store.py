@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 from statebus.errors import CorruptLogError, SetupError, StoreError
-from statebus.stores._base import PAGE_BYTES, Append, Head, Listing, Page, listing_of
-from statebus.stores._common import HIGHEST, not_open, parse_position
+from statebus.stores._base import PAGE_BYTES, Append, Head, Listing, Page
+from statebus.stores._common import HIGHEST, parse_position
 from statebus.stores._content import Rewrite
+from statebus.stores._damage import checked_listing, damaged_head
 from statebus.stores._gather import Range
 from statebus.stores._packs import Pack
 from statebus.stores._pool import Pool
@@ -156,6 +157,8 @@ class RedisStore(RedisContent):
     ) -> tuple[Page | None, Sequence[Pack]]:
         head, loose, packs = await self._read_range(session_id, after, limit)
         log_id, last_seq, stored, before, last = head.decode(errors="replace").split(" ", 4)
+        if not stored.isdecimal():
+            raise damaged_head(session_id)
         length = int(stored)
         if log_id == "-" and not length:
             return None, ()
@@ -186,8 +189,7 @@ class RedisStore(RedisContent):
         return {id: Head(log_id, int(seq)) for id, (log_id, seq) in pairs}
 
     async def listen(self, moved: Callable[[str | None], None]) -> None:
-        if self._pools is None:
-            raise not_open(self)
+        self._check_open()
         own = Pool(self._server, 1, reconnect=False)
         try:
             await own.run(lambda link: link.subscribe(self._channel))
@@ -321,6 +323,7 @@ async def _parse(pieces: bytes | list[bytes]) -> list[tuple[int, bytes]]:
 
 def _listing(row: list[Any]) -> Listing:
     session_id, log_id, seq, created_at, updated_at, metadata, tick, status = row
-    times = float(created_at), float(updated_at)
-    head = session_id.decode(), log_id.decode(), int(seq)
-    return listing_of(*head, *times, metadata, tick.decode(), status.decode() or None)
+    id, log_id, tick, status = (
+        (text or b"").decode(errors="replace") for text in (session_id, log_id, tick, status)
+    )
+    return checked_listing(id, log_id, seq, created_at, updated_at, metadata, tick, status or None)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from statebus.stores._common import HIGHEST
+from statebus.stores._damage import checked_progress, reading_subscriber
 from statebus.stores._remote import SESSIONS_AT_ONCE, RemoteStore, dump_parked, load_parked
 from statebus.stores._subscribers import Progress, Roster
 from statebus.stores.redis import _subscriber_scripts as scripts
@@ -64,6 +65,7 @@ class RedisSubscribers(RemoteStore[RedisLink]):
         return [flag == ord("1") for flag in await self._call("advance", scripts.ADVANCE, *args)]
 
 
+@reading_subscriber()
 def _roster(row: list[Any]) -> Roster:
     _, workers, idle, revision = row
     return Roster(sorted(one.decode() for one in workers), max(0.0, float(idle)), int(revision))
@@ -73,9 +75,14 @@ def _place(log_id: str, row: Progress | None) -> str:
     return f"{log_id}\n{row.seq}\n{dump_parked(row.parked) or ''}" if row else ""
 
 
+@reading_subscriber()
 def _rows(packed: bytes) -> list[Progress]:
-    rows = (row.split("\n", 6) for row in packed.decode().split("\0") if row)
-    return [
-        Progress(id, log_id, int(seq), int(head), load_parked(parked), reason, int(number))
-        for log_id, seq, parked, head, reason, number, id in rows
-    ]
+    return [_progress(row) for row in packed.decode().split("\0") if row]
+
+
+def _progress(row: str) -> Progress:
+    log_id, seq, parked, head, reason, number, id = row.split("\n", 6)
+    if str(int(seq)) != seq:  # The server compares places as text, so this one could never move.
+        raise ValueError(f"its place in session {id!r} is not a seq")
+    place = int(seq), int(head), load_parked(parked or None)
+    return checked_progress(Progress(id, log_id, *place, reason, int(number)))

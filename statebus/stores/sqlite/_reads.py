@@ -5,8 +5,9 @@ import time
 from sqlite3 import Connection
 from typing import Any
 
-from statebus.stores._base import Head, Listing, listing_of
+from statebus.stores._base import Head, Listing
 from statebus.stores._common import HIGHEST
+from statebus.stores._damage import checked_listing
 from statebus.stores._rows import as_json
 from statebus.stores.sqlite._batching import each
 
@@ -105,7 +106,7 @@ def sessions(
 
 def _listings(db: Connection, version: int, sql: str, values: dict[str, Any]) -> list[Listing]:
     rows = db.execute(sql.format(status="s.status" if version > 1 else "NULL"), values)
-    return [listing_of(*row) for row in rows]
+    return [checked_listing(*row) for row in rows]
 
 
 class Changes:

@@ -11,10 +11,11 @@ import anyio
 
 from statebus._threads import call_in_thread
 from statebus.errors import MisuseError, SetupError, StoreError
-from statebus.stores._base import Append, Head, Listing, Page, Store
+from statebus.stores._base import Append, Head, Listing, Page
 from statebus.stores._common import HIGHEST, not_open, parse_position, span
 from statebus.stores._content import Rewrite
 from statebus.stores._database import Database
+from statebus.stores._durable import DurableStore
 from statebus.stores._packs import Pack, rewritten
 from statebus.stores._subscribers import Progress, Roster
 from statebus.stores.sqlite import _files, _packing, _pages, _reads, _subscribers, _wal, _writes
@@ -26,7 +27,7 @@ from statebus.stores.sqlite._threads import Reader, Watcher, Writer, stop
 _WIPE_PATIENCE = 1.0
 
 
-class SQLiteStore(Store):
+class SQLiteStore(DurableStore):
     """Keeps sessions in a SQLite file, on asyncio or trio. Every append is synced to disk.
 
     Its tables are named ``statebus_*``, so the file may be your application's own database. With
@@ -92,6 +93,9 @@ class SQLiteStore(Store):
             )
         return self._open
 
+    def _check_open(self) -> None:
+        self._parts()
+
     @property
     def _file(self) -> File:
         return self._parts()[0]
@@ -146,15 +150,10 @@ class SQLiteStore(Store):
     ) -> list[Listing]:
         return await self._list(None, limit, after, labels)
 
-    @property
-    def keeps_status(self) -> bool:
-        return self._is_upgraded
-
     async def sessions_by_status(
         self, status: str, limit: int, after: str | None = None, labels: Collection[str] = ()
     ) -> list[Listing]:
-        if self._file.format < 2:
-            raise self._keeps_no_status("sessions_by_status")
+        self._check_status("sessions_by_status")
         return await self._list(status, limit, after, labels)
 
     async def record_status(self, statuses: Sequence[tuple[str, Head, str]]) -> None:
@@ -194,15 +193,6 @@ class SQLiteStore(Store):
                     return
                 await anyio.sleep(0.05)
 
-    @property
-    def can_pack(self) -> bool:
-        return self._is_upgraded and self._create
-
-    def _check_can_pack(self) -> None:
-        self._parts()
-        if not self._create:
-            raise SetupError(f"{self!r} was opened with create=False, so it does not pack.")
-
     async def pack(self, idle: float, limit: int) -> int:
         self._check_can_pack()
         if await self._reader.call(_wal.unwiped):
@@ -223,16 +213,8 @@ class SQLiteStore(Store):
         await self._writer.call(_wal.vacuum, self._file)
         await self._wipe()
 
-    @property
-    def can_rewrite(self) -> bool:
-        return self._is_upgraded
-
-    def _check_upgraded(self, feature: str, method: str) -> None:
-        if self._file.format < 2:
-            raise self._needs(feature, method)
-
     async def rewrite(self, append: Append, changes: Rewrite) -> bool | None:
-        self._check_upgraded("Erasure", "rewrite")
+        self._check_content("Erasure", "rewrite")
         records, remade = dict(changes.records), dict[Pack, list[Pack]]()
         while isinstance(
             result := await self._writer.call(_packing.rewrite, append, changes, remade), list
@@ -243,20 +225,16 @@ class SQLiteStore(Store):
             await self._wipe()
         return result
 
-    @property
-    def keeps_files(self) -> bool:
-        return self._is_upgraded
-
     async def write_chunk(self, session_id: str, file_id: str, index: int, data: bytes) -> None:
-        self._check_upgraded("Attaching a file", "write_chunk")
+        self._check_content("Attaching a file", "write_chunk")
         await self._writer.call(_files.write_chunk, session_id, file_id, index, data)
 
     async def read_chunk(self, session_id: str, file_id: str, index: int) -> bytes | None:
-        self._check_upgraded("Reading an attachment", "read_chunk")
+        self._check_content("Reading an attachment", "read_chunk")
         return await self._reader.call(_files.read_chunk, session_id, file_id, index)
 
     async def link_files(self, session_id: str, file_ids: Collection[str]) -> set[str]:
-        self._check_upgraded("Attaching a file", "link_files")
+        self._check_content("Attaching a file", "link_files")
         return await self._writer.call(_files.link, session_id, list(file_ids))
 
     async def loose_links(self, age: float, limit: int) -> list[tuple[str, str]]:
@@ -267,53 +245,45 @@ class SQLiteStore(Store):
     async def settle_links(
         self, session_id: str, kept: Collection[str], dropped: Collection[str], age: float
     ) -> None:
-        self._check_upgraded("Attaching a file", "settle_links")
+        self._check_content("Attaching a file", "settle_links")
         await self._writer.call(_files.settle, session_id, list(kept), list(dropped), age)
         if dropped:
             await self._wipe()
 
-    @property
-    def keeps_subscribers(self) -> bool:
-        return self._is_upgraded
-
-    def _check_keeps_subscribers(self, method: str) -> None:
-        if self._file.format < 2:
-            raise self._lacks(method)
-
     async def add_subscriber(self, name: str, skip_past: bool) -> None:
-        self._check_keeps_subscribers("add_subscriber")
+        self._check_subscribers("add_subscriber")
         await self._writer.call(_subscribers.add, name, skip_past)
 
     async def remove_subscriber(self, name: str) -> bool:
-        self._check_keeps_subscribers("remove_subscriber")
+        self._check_subscribers("remove_subscriber")
         return await self._writer.call(_subscribers.remove, name)
 
     async def subscribers(self) -> dict[str, Roster]:
-        self._check_keeps_subscribers("subscribers")
+        self._check_subscribers("subscribers")
         return await self._reader.call(_subscribers.rosters, None)
 
     async def attend(self, name: str, worker: str, seconds: float) -> Roster | None:
-        self._check_keeps_subscribers("attend")
+        self._check_subscribers("attend")
         return await self._writer.call(_subscribers.attend, name, worker, seconds)
 
     async def progress(self, name: str, session_ids: Collection[str]) -> list[Progress]:
-        self._check_keeps_subscribers("progress")
+        self._check_subscribers("progress")
         return await self._reader.call(_subscribers.progress, name, list(session_ids))
 
     async def backlog(
         self, name: str, after: str | None, limit: int
     ) -> tuple[list[Progress], str | None]:
-        self._check_keeps_subscribers("backlog")
+        self._check_subscribers("backlog")
         return await self._reader.call(_subscribers.backlog, name, after or "", min(limit, HIGHEST))
 
     async def removals(self, name: str, after: int, limit: int) -> list[Progress]:
-        self._check_keeps_subscribers("removals")
+        self._check_subscribers("removals")
         return await self._reader.call(_subscribers.removals, name, after, min(limit, HIGHEST))
 
     async def advance(
         self, name: str, changes: Sequence[tuple[Progress, Progress | None]], revise: bool = False
     ) -> list[bool]:
-        self._check_keeps_subscribers("advance")
+        self._check_subscribers("advance")
         return await self._writer.call(_subscribers.advance, name, tuple(changes), revise)
 
 

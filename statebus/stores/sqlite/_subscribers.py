@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from sqlite3 import Connection
 
+from statebus.stores._damage import checked_progress, reading_subscriber
 from statebus.stores._rows import as_json
 from statebus.stores._subscribers import Progress, Roster
 from statebus.stores.sqlite._batching import each, execute_rows
@@ -61,8 +62,9 @@ EXISTS (SELECT 1 FROM statebus_subscribers AS u {_PLACE} WHERE ifnull(p.seq, 0) 
 """
 
 
+@reading_subscriber()
 def _rows(found: str) -> list[Progress]:
-    return [Progress(*row) for row in json.loads(found)]
+    return [checked_progress(Progress(*row)) for row in json.loads(found)]
 
 
 def _key(db: Connection, name: str) -> int | None:
