@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 import sqlite3
 import struct
 import zlib
@@ -11,11 +12,13 @@ import pytest
 
 from statebus import Message, StateBus, events
 from statebus._engine.storage.reader import LogReader, Position
+from statebus._model.event import CLASSES, own_fields
 from statebus._model.records import decode, encode
 from statebus.events import ContentErased, Event, MessageAdded, SessionRemoved
 from statebus.plugins import Catalog, Worker
 from statebus.stores import _packs, store_for
 from statebus.testing import EventRecorder
+from tests.conftest import ROOT
 from tests.format.frozen import dump, kind_of, load
 from tests.format.make_v2 import EVENTS, FILE, RECORD, SECRET, agent
 from tests.format.test_sqlite_upgrade import schema
@@ -64,6 +67,16 @@ def test_the_fixtures_use_every_event_type(kind):
     found = {line["type"] for lines in LOGS[kind].values() for line in lines}
     # A removal is in no log. The stores hold one for each of their subscribers.
     assert found == types - {SessionRemoved.type} | {"fixture.noted"}
+
+
+def test_the_manual_lists_the_fields_of_every_event_in_order():
+    manual = (ROOT / "docs" / "internals" / "format.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(\w+)` \|(.*)\| [12]\b.*\|$", manual, re.MULTILINE)
+    assert {name: re.findall(r"\w+", fields) for name, fields in rows} == {
+        name: [field.name for field in own_fields(kind)]
+        for name, kind in CLASSES.items()
+        if "." not in name and name and kind is not SessionRemoved
+    }
 
 
 async def test_every_log_reads_as_it_did(format_2):
