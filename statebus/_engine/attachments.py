@@ -9,6 +9,7 @@ later settles those that the log does refer to, and removes the rest.
 import os
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
@@ -96,8 +97,12 @@ async def _pieces(content: Content) -> AsyncIterator[bytes | bytearray]:
 async def find(core: Core, session_id: str, file: FileBlock | str) -> FileBlock:
     file_id = file.id if isinstance(file, FileBlock) else check_file_id(file, "file")
     header = await _chunk(core, session_id, file_id, 0)
-    block: FileBlock = Block.from_dict(load_json(header))
-    return block
+    with suppress(InvalidValueError):
+        if isinstance(block := Block.from_dict(load_json(header)), FileBlock):
+            return block
+    raise CorruptLogError(
+        f"session {session_id!r}: part 0 of attachment {file_id!r} is damaged", session_id
+    )
 
 
 class Chunks:

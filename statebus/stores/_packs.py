@@ -96,8 +96,7 @@ def _unpack(pack: Pack, low: int, high: int) -> _Unpacked:
 
 def _index(pack: Pack, body: "_Body", count: int) -> Sequence[int]:
     numbers = struct.unpack(f"<{3 * count}q", _interleaved(body.take(_INDEX_BYTES * count)))
-    ids = [*itertools.accumulate(numbers[:count]), *itertools.accumulate(numbers[count:-count])]
-    if not are_ids(ids) or min(numbers[-count:]) < 0:
+    if min(numbers[-count:]) < 0:
         raise DamagedPackError(pack)
     return numbers
 
@@ -109,14 +108,20 @@ def are_ids(numbers: Sequence[int]) -> bool:
 
 def _commit(pack: Pack, numbers: Sequence[int], seq: int) -> tuple[int, int]:
     count, stop = len(numbers) // 3, seq - pack.first + 1
-    return sum(numbers[:stop]), sum(numbers[count : count + stop])
+    ids = sum(numbers[:stop]), sum(numbers[count : count + stop])
+    if not are_ids(ids):
+        raise DamagedPackError(pack)
+    return ids
 
 
 def entries(pack: Pack) -> list[Entry]:
     """Return all of a pack's entries, or raise `DamagedPackError`."""
     records, _, numbers = _unpack(pack, pack.first, pack.last)
-    ids = (itertools.accumulate(numbers[start:]) for start in (0, len(records)))
-    return list(zip(*ids, [record for _, record in records], strict=False))
+    count = len(records)
+    writers, commits = (list(itertools.accumulate(numbers[n : n + count])) for n in (0, count))
+    if not are_ids(writers + commits):
+        raise DamagedPackError(pack)
+    return list(zip(writers, commits, [record for _, record in records], strict=True))
 
 
 def commit_of(pack: Pack, seq: int) -> tuple[int, int] | None:
@@ -136,15 +141,16 @@ def extended(page: Page, pack: Pack, low: int, high: int, room: int) -> tuple[Pa
     """
     try:
         records, size, numbers = _unpack(pack, low, high)
+        if size >= room:
+            sizes = list(itertools.accumulate([len(record) for _, record in records]))
+            records = records[: bisect.bisect_left(sizes, room) + 1]
+        commit = _commit(pack, numbers, records[-1][0])[1] if records else None
     except DamagedPackError:
         seqs = range(max(low, pack.first), min(high, pack.last, pack.first + RUN_RECORDS - 1) + 1)
-        records, size, numbers = [(seq, b"") for seq in seqs], 0, ()
-    if size >= room:
-        sizes = list(itertools.accumulate([len(record) for _, record in records]))
-        records = records[: bisect.bisect_left(sizes, room) + 1]
+        records, size, commit = [(seq, b"") for seq in seqs], 0, None
     if records:
         page = page._replace(records=joined(page.records, records))
-        page.commit_last = _commit(pack, numbers, records[-1][0])[1] if numbers else None
+        page.commit_last = commit
     return page, room - size
 
 

@@ -2,6 +2,7 @@
 
 import sqlite3
 import sys
+import zlib
 from contextlib import closing
 
 import anyio
@@ -90,3 +91,26 @@ async def test_check_finds_a_bad_value_behind_a_matching_checksum(tmp_path, bad)
     done = await anyio.run_process(command, check=False)
     assert done.returncode == 1
     assert f"record 1 is damaged ({'role' if 'role' in bad else 'text'}:" in done.stdout.decode()
+
+
+@pytest.mark.parametrize(
+    "runs",
+    [None, [[1]], [["a", 2]], [[5, 3]], [[3, 4], [1, 2]], [[1, 2**40]], [[0, 1]], [[1, 2.5]]],
+)
+async def test_a_malformed_checkpoint_behind_a_matching_checksum_is_ignored(tmp_path, runs, caplog):
+    async with StateBus(path := tmp_path / "chat.db") as bus:
+        session = bus.session("s")
+        await session.update(lambda state: [state.set_variable(f"v{n}", n) for n in range(1100)])
+        state = await session.snapshot()
+        log_id = state.cursor.partition(".")[0]
+        await bus.store.write_checkpoint("s", log_id, seal([log_id, 1100, 0, runs], 0))
+    assert await reopened(path) == state
+    assert "damaged checkpoint" in caplog.text
+
+
+@pytest.mark.parametrize("header", [b"[]", b"{", b'{"type": "text", "text": "x"}'])
+async def test_an_attachment_with_a_malformed_header_is_named_as_damaged(header):
+    async with StateBus() as bus:
+        await bus.store.write_chunk("s", "a" * 32, 0, zlib.crc32(header, 0).to_bytes(4) + header)
+        with pytest.raises(CorruptLogError, match="part 0 of attachment"):
+            await bus.session("s").read_attachment("a" * 32)

@@ -225,7 +225,7 @@ class LogReader:
         """Return the stored checkpoint if it is sound and no later than ``head``, or a blank."""
         data = await self.store.read_checkpoint(session_id)
         try:
-            checkpoint = Checkpoint(*unseal(data, 0)) if data else None
+            checkpoint = _checked(Checkpoint(*unseal(data, 0))) if data else None
         except BAD_SHAPE:
             logger.warning("session %r has a damaged checkpoint; reading its whole log", session_id)
             checkpoint = None
@@ -247,6 +247,14 @@ class LogReader:
             records = [page.records[seq - after - 1] for seq in seqs[start:stop]]
             sink(events_of(session_id, page.log_id, records))
             start = stop
+
+
+def _checked(checkpoint: Checkpoint) -> Checkpoint:
+    """Raise `ValueError` unless its runs are in order, and end by its seq."""
+    bounds = [0, *(n for first, last in checkpoint.runs for n in (first - 1, last)), checkpoint.seq]
+    if {type(n) for n in (*bounds, checkpoint.skipped)} != {int} or bounds != sorted(bounds):
+        raise ValueError("its runs are out of order")
+    return checkpoint
 
 
 def _end_of(page: Page, at: Position) -> Position:

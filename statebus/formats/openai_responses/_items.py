@@ -32,10 +32,10 @@ from statebus.formats.openai_responses._write import TARGET, items_of
 _EXACT = "openai_agents"
 
 
-def from_item(item: object, *, after: Message | None = None, opaque: bool = False) -> Message:
+def from_item(item: object, *, previous: Message | None = None, opaque: bool = False) -> Message:
     """Read one item, as a dict or the SDK's object, so that `to_items` gives it back exactly.
 
-    ``after`` is the message before it. An item that would not come back the same is kept in an
+    ``previous`` is the message before it. An item that would not come back the same is kept in an
     opaque block, which `to_request` leaves out. With ``opaque``, any item is kept that way. Use it
     for one that a session would refuse, such as an output that answers no call.
     """
@@ -43,7 +43,7 @@ def from_item(item: object, *, after: Message | None = None, opaque: bool = Fals
     if opaque:
         return _kept_whole(item)
     try:
-        message = _read(item, after)
+        message = _read(item, previous)
         if [type(block) for block in message.content] != [TextBlock] or message.content[0].extra:
             message = message.replace(extra={**message.extra, _EXACT: True})
         if to_items([message]) == [other_fields(item, ())]:
