@@ -6,6 +6,9 @@ import anyio
 
 from statebus import Snapshot
 from statebus.errors import SessionDeleted, TurnLostError
+from statebus.events import ContentErased
+from tests.faults.logs import secrets_of
+from tests.faults.model import secrets_in
 
 
 class Failed(Exception):
@@ -51,9 +54,9 @@ class Puppet:
         self._called.set()
         await done.wait()
 
-    async def begin_reply(self):
+    async def begin_reply(self, id):
         async def begin():
-            self.reply = await self._in.enter_async_context(self.turn.reply())
+            self.reply = await self._in.enter_async_context(self.turn.reply(id=id))
 
         await self._do(begin)
 
@@ -84,13 +87,13 @@ class Follower:
     """Keeps a copy of the state from a feed alone, as a browser would."""
 
     def __init__(self):
-        self.copy = None
+        self.copy, self._secrets = None, set()
         self._stack = contextlib.AsyncExitStack()
 
     async def connect(self, session):
         await self.disconnect()
         self._session = session
-        feed = session.follow(after=self.copy and self.copy.cursor)
+        feed = session.follow(after=self.copy.cursor if self.copy and self.copy.seq else None)
         self._feed = await self._stack.enter_async_context(feed)
 
     async def disconnect(self):
@@ -103,5 +106,19 @@ class Follower:
             except SessionDeleted:
                 await self.connect(self._session)
             else:
-                self.copy = item.state if isinstance(item, Snapshot) else self.copy.apply(item)
+                self._take(item)
         return self.copy
+
+    def _take(self, item):
+        if isinstance(item, Snapshot):
+            self.copy = item.state
+            self._secrets |= secrets_of(item.state)
+        else:
+            # After an erasure, the copy is of no use until a snapshot replaces it.
+            self.copy = None if type(item) is ContentErased else self.copy.apply(item)
+            self._secrets |= secrets_in(item.to_dict())
+
+    def take_secrets(self):
+        """Return the secrets that the feed has given since the last call."""
+        secrets, self._secrets = self._secrets, set()
+        return secrets
