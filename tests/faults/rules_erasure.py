@@ -33,7 +33,7 @@ class Erasure(Machine):
         model.metadata["forked_from"] = {"session_id": parent.id, "seq": seq}
         model.metadata.pop("fork_ancestors", None)
         if parent.ancestors:
-            model.metadata["fork_ancestors"] = [log.id for log in parent.ancestors]
+            model.metadata["fork_ancestors"] = [log.id for log in reversed(parent.ancestors)]
         self.forks.append(Log(id, model, (*parent.ancestors, parent), seq))
 
     @step(erasable, which=picks, number=picks, in_fork=flags)

@@ -47,8 +47,8 @@ class Storage(Machine):
     @step(lambda model: model.said)
     async def pack(self):
         store = self.bus.store
-        while store.can_pack and (count := await store.pack(0, 10)):
-            self.counts["sessions packed"] += count
+        while store.can_pack and await store.pack(0, 10):
+            pass
         for log in self.logs:
             events = log.events
             await log.read_again(self.cold)
