@@ -221,7 +221,7 @@ class Model:
     def fork(self, clock):
         fork = self.copy()
         fork.clock, fork.inbox, fork.run, fork.uploads = clock, {}, None, set()
-        fork.end_turn(outcome="outcome_unknown")
+        fork.end_turn(outcome="unknown")
         fork.status |= dict.fromkeys(fork.with_status("allowed"), "asking")
         fork.drop_what_is_erased()
         return fork
