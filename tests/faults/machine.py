@@ -7,6 +7,7 @@ import itertools
 from datetime import UTC, datetime
 
 import anyio
+import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -87,8 +88,11 @@ class Machine(RuleBasedStateMachine):
 
     def call(self, fn, *args):
         async def in_time():
-            with anyio.fail_after(DEADLINE):
-                return await fn(*args)
+            try:
+                with anyio.fail_after(DEADLINE):
+                    return await fn(*args)
+            except pytest.fail.Exception as failure:  # That would end the portal.
+                raise AssertionError(failure.msg) from failure
 
         return self.portal.call(in_time)
 

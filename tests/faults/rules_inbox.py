@@ -19,12 +19,13 @@ modes = st.sampled_from(["queue", "steer", "interrupt"])
 
 
 class Inbox(Turns):
-    @step(text=texts, mode=modes)
-    async def send(self, text, mode):
+    @step(text=texts, ways=st.lists(modes, min_size=1, max_size=3))
+    async def send(self, text, ways):
         if not text.strip():
             with pytest.raises(InvalidValueError, match="it is empty"):
-                await self.session.send(Message.user(text), mode)
-        await self.send_new(text + self.secret(), mode)
+                await self.session.send(Message.user(text), ways[0])
+        for mode in ways:
+            await self.send_new(text + self.secret(), mode)
 
     async def send_new(self, content, mode):
         message = Message.user(content)
