@@ -10,7 +10,8 @@ import os
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
 import anyio
 
@@ -49,12 +50,25 @@ async def attach(
         import mimetypes
 
         media_type = mimetypes.guess_type(name if isinstance(name, str) else "")[0] or _UNKNOWN_TYPE
-    file_id = os.urandom(16).hex() if file_id is None else file_id
-    block = FileBlock(file_id, media_type=media_type, name=name)
+    block = FileBlock(
+        os.urandom(16).hex() if file_id is None else file_id, media_type=media_type, name=name
+    )
+    stored = partial(_patiently, core, core.store.read_chunk, session_id, block.id)
+    was_linked = file_id is not None and bool(await stored(1) or await stored(0))
+
+    async def refuse() -> NoReturn:
+        if not was_linked:
+            await _patiently(core, core.store.settle_links, session_id, (), [block.id], 0)
+        raise InvalidValueError(
+            f"id: the store has a file {block.id!r} with other content; use another id", "id"
+        )
 
     async def write(index: int, data: bytes) -> None:
         sealed = _checksum(index, data) + data
         await _patiently(core, core.store.write_chunk, session_id, block.id, index, sealed)
+        # A store keeps the chunk that it has, so an id that is in use must name the same bytes.
+        if file_id is not None and index and await stored(index) != sealed:
+            await refuse()
 
     pieces, buffer, index, size = _pieces(content), bytearray(), 1, 0
     async for piece in pieces:
@@ -68,6 +82,8 @@ async def attach(
         await write(index, bytes(buffer))
     block = block.replace(size=size)
     await write(0, dump_json(block.to_dict()).encode())
+    if file_id is not None and (await find(core, session_id, block)).size != size:
+        await refuse()
     return block
 
 

@@ -11,6 +11,7 @@ from functools import partial
 import attrs
 
 from statebus._cursors import new_log_id
+from statebus._engine import attachments
 from statebus._engine.core import Core
 from statebus._engine.erasure import as_in, erase_log
 from statebus._engine.rewriting import Rewriter, check_can_rewrite
@@ -22,7 +23,7 @@ from statebus._model.agent import listed
 from statebus._model.values import new_id, wrong_type
 from statebus._state import inbox, turns
 from statebus._state.buckets import Root
-from statebus._state.erasing import are_same_but_for_erasure
+from statebus._state.erasing import are_same_but_for_erasure, drop_erased_work
 from statebus._state.files import files_of
 from statebus._state.rules import fold_next
 from statebus._state.state import AppState
@@ -36,18 +37,20 @@ async def fork(core: Core, parent: Root, session_id: str, now: Root) -> None:
     inherited = core.frozen(parent).evolve(turns.recover).seq
     root = attrs.evolve(parent, session_id=session_id, log_id=new_log_id(new_id(), inherited))
     copies: list[Event] = []
+    taken = ConflictError(f"session {session_id!r} exists; fork to a new id")
 
     def copy(events: list[Event]) -> None:
         copies.extend(event.replace(session_id=session_id, log_id=root.log_id) for event in events)
 
     def start(state: AppState) -> None:
         if state.seq:
-            raise ConflictError(f"session {session_id!r} exists; fork to a new id")
+            raise taken
         state._root, state._events = root.copy(), list(copies)
         turns.recover(state)
         # What was sent is the parent's to answer.
         inbox.withdraw_all(state)
         turns.end_run(state, "cancelled")
+        drop_erased_work(state)  # The parent did that after the point of this fork.
         for record in state.open_calls:
             if record.status == "allowed":  # The approval was for the parent's call.
                 state._emit(ToolStatusChanged, record.call, "asking")
@@ -55,8 +58,16 @@ async def fork(core: Core, parent: Root, session_id: str, now: Root) -> None:
         state.set_metadata(forked_from=origin, fork_ancestors=ancestors_of(now.metadata) or None)
 
     await core.reader.scan(parent.session_id, Position(parent.log_id, 0), parent.seq, copy)
-    await _link_files(core, session_id, copies)
-    await core.pipeline.write(session_id, start)
+    if await core.store.heads([session_id]):  # Linking would let it read the parent's files.
+        raise taken
+    files = await _link_files(core, session_id, copies)
+    try:
+        await core.pipeline.write(session_id, start)
+    except ConflictError:
+        if files:
+            unused = files - (await attachments.in_log(core, session_id)).keys()
+            await core.store.settle_links(session_id, (), unused, 0)
+        raise
     await core.tasks.finish(_erase_as_parent_did, core, session_id, now, parent.seq)
     await for_each(range(len(copies)), lambda _: copies.pop())  # Freeing them takes time too.
 
@@ -75,12 +86,11 @@ async def _erase_as_parent_did(core: Core, session_id: str, parent: Root, shared
         await erase_log(core, session_id, as_in([notice], shared), always=True)
 
 
-async def _link_files(core: Core, session_id: str, events: Sequence[Event]) -> None:
-    """A log is copied even if its files are not there. Reading one then says so."""
+async def _link_files(core: Core, session_id: str, events: Sequence[Event]) -> set[str]:
+    """Return the ids that were linked. A log is copied even if some of its files are gone."""
     ids: set[str] = set()
     await for_each(events, lambda event: ids.update(block.id for block in files_of(event)))
-    if core.store.keeps_files:
-        await core.pipeline.link(session_id, ids)
+    return ids - await core.pipeline.link(session_id, ids) if core.store.keeps_files else set()
 
 
 async def restore(core: Core, session_id: str, events: Iterable[Event], is_partial: bool) -> int:

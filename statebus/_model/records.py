@@ -54,19 +54,18 @@ def encode(event: Event) -> bytes:
     if type(event) is MessageAdded and _is_plain(event.message):
         message = event.message
         short = [message.id, message.role, message.timestamp, message.text]
-        data: list[Any] = [event.type, event.at, short, event.tokens]
+        body = dump_tagged([event.type, event.at, short, event.tokens])
     elif type(event) is RecordStored:
         header = dump_tagged([event.type, event.at, event.key, event.about])
         assert event.value is not None
-        return _sealed(b"%c%b\n%b" % (_RAW, header, event.value), event.seq)
+        body = b"%c%b\n%b" % (_RAW, header, event.value)
     elif "." in event.type:
-        data = [event.type, event.at, payload(event)]
+        body = dump_tagged([event.type, event.at, payload(event)])
     else:
-        data = _lister(event.type)(event)
-    record = _sealed(dump_tagged(data), event.seq)
-    if len(record) > MAX_RECORD:
+        body = dump_tagged(_lister(event.type)(event))
+    if len(body) + 8 > MAX_RECORD:
         raise InvalidValueError(f"{event.type}: over the limit of {MAX_RECORD // 2**20} MiB")
-    return record
+    return _sealed(body, event.seq)
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from statebus._state.buckets import Branch, Entry, Root
 from statebus._state.conversation import count, entry_of, place_of
 from statebus._state.editing import branches_at, cut, hang, revise, seq_before, stop_for_cut
 from statebus._state.hosted import user_speaks
-from statebus.errors import InvalidValueError
+from statebus.errors import DuplicateMessageError, InvalidValueError
 from statebus.events import BranchSwitched, Rewound, RunStarted
 
 
@@ -79,6 +79,16 @@ def _path_to(root: Root, message_id: str) -> list[Branch]:
     while path[-1].after in holders:
         path.append(holders[path[-1].after])
     return path[::-1]
+
+
+def _check_ids_are_free(root: Root, path: list[Branch]) -> None:
+    """An id that was cut off can be used again, but two messages must never have it at once."""
+    coming = {item.message.id for item in root.inbox.queued} | {root.draft and root.draft.id}
+    if entry := next((e for branch in path for e in branch.entries if e.id in coming), None):
+        raise DuplicateMessageError(
+            f"a message of that branch has the id {entry.id!r}, as does one that is queued or "
+            "streaming; switch once it has joined the transcript"
+        )
 
 
 def _place_after(root: Root, seq: int) -> int:
@@ -148,7 +158,7 @@ class BranchWriter(Writer):
             raise wrong_type("message_id", "a message's id", message_id)
         if root.conversation.entries.get(message_id):
             return
-        _find(root, message_id)
+        _check_ids_are_free(root, _path_to(root, message_id))
         self._policy.need_format_2("switch_to()")
         stop_for_cut(self)
         after = _last_kept(root, message_id)

@@ -177,7 +177,7 @@ class Run(NamedTuple):
     """``failures`` counts the turns that have failed since any progress, ``crashes`` among them.
 
     ``errors`` counts all the turns that have raised. ``first_turn`` is its place in `Turns.used`.
-    ``has_approval`` says that a call was allowed since a worker last began a turn.
+    ``has_answer`` says that a call was allowed, or the rules changed, since a worker began a turn.
     """
 
     message_id: str
@@ -185,7 +185,7 @@ class Run(NamedTuple):
     failures: int = 0
     crashes: int = 0
     errors: int = 0
-    has_approval: bool = False
+    has_answer: bool = False
 
 
 class Inbox(NamedTuple):

@@ -5,10 +5,10 @@ from statebus._model.message import Message
 from statebus._state import tools
 from statebus._state.base import Writer
 from statebus._state.buckets import Root, ToolCall
-from statebus._state.conversation import add_message
+from statebus._state.conversation import add_message, entry_of
 from statebus._state.guards import guard_result
 from statebus._state.permissions import decide, strictest
-from statebus._state.turns import close_call, put_back
+from statebus._state.turns import close_call, give_up, put_back
 from statebus.events import LateToolResult, ToolStarted, ToolStatusChanged
 
 
@@ -21,6 +21,8 @@ def advance(state: Writer, call: str | ToolUseBlock, action: str, retry_safe: bo
     verdict = strictest(call, state._root.permissions, state._policy.permissions)
     if record.status not in tools.NOT_STARTED:
         tools.step(record, action)
+    elif entry_of(state._root, record.message_id).message.erased:
+        give_up(state, record)  # It has lost its arguments, and must not run with the defaults.
     elif verdict == "deny":
         close_call(state, call, "denied")
     elif call.input_error is not None:

@@ -247,9 +247,15 @@ def are_same_but_for_erasure(one: Event, other: Event) -> bool:
 
 def conclude(state: Writer, eraser: Eraser) -> None:
     """Log an erasure, and leave nothing that was erased to be run or answered."""
-    root, first = state._root, min(eraser.changed, default=1)
+    first = min(eraser.changed, default=1)
     last = max(eraser.selected, default=0)
     state._emit(events.ContentErased, tuple(eraser.erased), first, last)
+    drop_erased_work(state)
+
+
+def drop_erased_work(state: Writer) -> None:
+    """Close the open calls, and withdraw the queued messages, that have been erased."""
+    root = state._root
     for record in tools.open_calls(root):
         if entry_of(root, record.message_id).message.erased:
             turns.give_up(state, record)

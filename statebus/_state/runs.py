@@ -8,11 +8,19 @@ from collections.abc import Iterator
 
 from statebus._model.blocks import TextBlock
 from statebus._model.message import Message
-from statebus._state import calls, tools, turns
+from statebus._state import calls, permissions, tools, turns
 from statebus._state.base import Writer
 from statebus._state.buckets import Entry, Root, Run
 from statebus._state.hosted import user_speaks
-from statebus.events import RunEnded, RunStarted, ToolStatusChanged, TurnEnded, TurnStarted
+from statebus.events import (
+    PermissionsChanged,
+    RuleAdded,
+    RunEnded,
+    RunStarted,
+    ToolStatusChanged,
+    TurnEnded,
+    TurnStarted,
+)
 
 #: How the id of a worker's turn begins. Only those count for or against a run.
 WORKER_TURN = "run-"
@@ -35,18 +43,27 @@ def apply_ended(root: Root, event: RunEnded) -> None:
 def apply_turn_started(root: Root, event: TurnStarted) -> None:
     turns.apply_started(root, event)
     if event.turn_id.startswith(WORKER_TURN):
-        _note_approval(root, False)
+        _note_answer(root, False)
 
 
 def apply_call_moved(root: Root, event: ToolStatusChanged) -> None:
     tools.apply_status(root, event)
     if event.status == "allowed":
-        _note_approval(root, True)
+        _note_answer(root, True)
 
 
-def _note_approval(root: Root, has_approval: bool) -> None:
+def apply_rules_changed(root: Root, event: PermissionsChanged | RuleAdded) -> None:
+    """A new deny rule may answer a call that is asking."""
+    if isinstance(event, RuleAdded):
+        permissions.apply_rule_added(root, event)
+    else:
+        permissions.apply_changed(root, event)
+    _note_answer(root, True)
+
+
+def _note_answer(root: Root, has_answer: bool) -> None:
     if (run := root.inbox.run) is not None:
-        root.inbox = root.inbox._replace(run=run._replace(has_approval=has_approval))
+        root.inbox = root.inbox._replace(run=run._replace(has_answer=has_answer))
 
 
 def apply_turn_ended(root: Root, event: TurnEnded) -> None:
@@ -90,7 +107,7 @@ def need_of(root: Root) -> str | None:
     if run is None or root.turns.outcome != "completed" or not awaits_answer(root):
         return "ready"
     # A framework may leave an approved call until the others have their answers too.
-    return "ready" if run.has_approval and answered_calls(root) else None
+    return "ready" if run.has_answer and answered_calls(root) else None
 
 
 def take_next(state: Writer) -> None:

@@ -30,6 +30,8 @@ T = TypeVar("T")
 Scope = Literal["session", "turn"]
 MAX_KEY = 4096
 MAX_METADATA_KEYS = 100
+#: What statebus adds to a fork or a child, which must work whatever the parent has.
+_OWN_METADATA = {"forked_from", "fork_ancestors", "parent_session", "parent_call"}
 
 
 class ContextChanges(TypedDict, total=False):
@@ -121,7 +123,7 @@ class VariableWriter(Writer):
         """Merge keys into the session's metadata. A value of None removes its key."""
         merged = {**self._root.metadata, **freeze_mapping(changes, "metadata"), **more}
         kept = {key: value for key, value in merged.items() if value is not None}
-        if len(kept) > MAX_METADATA_KEYS:
+        if len(kept.keys() - _OWN_METADATA) > MAX_METADATA_KEYS:
             raise InvalidValueError(f"metadata: more than the limit of {MAX_METADATA_KEYS} keys")
         metadata = freeze_mapping(kept, "metadata")
         if repr(metadata) != repr(self._root.metadata):  # Unlike ==, this tells 1 from True.

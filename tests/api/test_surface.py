@@ -11,6 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import statebus
 import statebus.values
 
@@ -122,10 +124,12 @@ def test_importing_loads_no_optional_dependency():
     assert {name.partition(".")[0] for name in loaded} & (optional | {"opentelemetry"}) == set()
 
 
-def test_user_code_passes_mypy_strict(tmp_path):
+@pytest.mark.timeout(900)  # mypy takes a minute or two to read the frameworks' own types.
+@pytest.mark.parametrize("name", ["user_code.py", "user_frameworks.py"])
+def test_user_code_passes_mypy_strict(tmp_path, name):
     command = [sys.executable, "-m", "mypy", "--strict", "--cache-dir", tmp_path]
     done = subprocess.run(
-        [*command, "--follow-imports=silent", HERE / "user_code.py"],
+        [*command, "--follow-imports=silent", HERE / name],
         cwd=ROOT,
         capture_output=True,
         text=True,

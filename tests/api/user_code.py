@@ -337,7 +337,7 @@ async def listings(bus: StateBus, catalog: Catalog) -> None:
             assert_type(page, list[SessionInfo])
     async with bus.session("alice").follow(recover=True) as feed:
         assert_type(await anext(feed), Event | Snapshot)
-    await Catalog("catalog.db", keep=["user"]).rebuild()
+    await Catalog("catalog.db", keep_metadata=["user"]).rebuild()
     (hit,) = await catalog.search("refund", where={"user": "u42"}, role="user", tool="book")
     assert_type(hit, SearchHit)
     assert_type((hit.message_id, hit.seq, hit.at, hit.snippet), tuple[str, int, datetime, str])
@@ -384,7 +384,7 @@ async def formats(turn: Turn, chunks: AsyncIterator[object], read: Conversation)
     assert_type(await gemini.record(turn, chunks, id="m2"), Message)
     assert_type(openai_chat.to_request(messages, audio=False), dict[str, Any])
     assert_type(await openai_chat.record(turn, chunks, require_finish_reason=False), Message)
-    assert_type(openai_responses.from_item({}, after=messages[0], opaque=True), Message)
+    assert_type(openai_responses.from_item({}, previous=messages[0], opaque=True), Message)
     marked = assert_type(openai_responses.with_marks(messages, max_bytes=9), list[Message])
     assert_type(openai_responses.to_items(marked), list[dict[str, Any]])
     assert_type(read.attachments[0], tuple[FileBlock, Path])
@@ -452,40 +452,3 @@ async def optional_store_methods(bus: StateBus) -> None:
     async with SQLiteStore("chat.db").sql_database() as database:
         assert_type(database, Database)
         assert_type(await database.read("SELECT ?", [1]), list[tuple[Any, ...]])
-
-
-# Reading the frameworks' own types takes mypy a minute, so this part is checked only with
-# `--always-true WITH_FRAMEWORKS`.
-# mypy: always-false="WITH_FRAMEWORKS"
-WITH_FRAMEWORKS = False
-if WITH_FRAMEWORKS:
-    import agents
-    import pydantic_ai
-    from langgraph.graph import MessagesState, StateGraph
-    from pydantic_ai.messages import ModelMessage
-
-    from statebus.integrations import langgraph, openai_agents
-    from statebus.integrations.pydantic_ai import Live
-
-    async def frameworks(bus: StateBus, assistant: agents.Agent[None]) -> None:
-        live = Live(bus, stream=False)
-        pydantic_ai.Agent("test", capabilities=[live])
-        assert_type(await live.history("alice"), list[ModelMessage])
-        assert_type(live.history_sync("alice"), list[ModelMessage])
-        live.close()
-        Live(3)  # type: ignore[arg-type]
-
-        saver = langgraph.StateBusSaver("chat.db")
-        assert_type(saver.session_id("thread"), str)
-        graph = StateGraph(MessagesState).compile(checkpointer=saver)
-        graph = langgraph.live(graph, saver)
-        langgraph.live(graph, bus).no_such_method()  # type: ignore[attr-defined]
-
-        history = openai_agents.StateBusSession(bus.session("alice"), max_bytes=9, keep_state=True)
-        await agents.Runner.run(assistant, "Hi", session=history)
-        runner = openai_agents.live(agents.Runner, "chat.db", stream=False)
-        try:
-            result = await runner.run(assistant, "Hi", session_id="alice")
-            assert_type(result.last_agent, agents.Agent[Any])
-        except openai_agents.RunStoppedError:
-            await runner.run(assistant, "Hi")  # type: ignore[call-arg]

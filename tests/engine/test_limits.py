@@ -16,11 +16,6 @@ from tests.engine.support import Child, collector
 
 MIB = 2**20
 CASES = {}
-#: KNOWN FAULTS. Remove an entry with its mend.
-FAULTS = {
-    "record_about": "encode() does not check the size of a RecordStored",
-    "streamed_block": "orjson measures the piece before its length is checked, and crashes",
-}
 
 
 def case(limit, cap=512 * MIB):
@@ -234,8 +229,6 @@ def anyio_backend():
 @pytest.mark.anyio
 @pytest.mark.parametrize("name", CASES)
 async def test_input_past_a_limit_is_refused_and_nothing_is_stored(name, tmp_path):
-    if name in FAULTS:
-        pytest.xfail(FAULTS[name])
     with Child(run_case, name, str(tmp_path / "bus.db")) as child:
         (error,) = await child.result()
     assert CASES[name][1] in error

@@ -128,9 +128,12 @@ async def test_steps_load_a_tool_s_file_and_mark_a_lost_one(session):
 
 @pytest.mark.embedded
 async def test_a_damaged_part_is_named(bus, session):
+    async with StateBus() as other:
+        await other.session("s").attach(b"data", id="file")
+        await bus.store.write_chunk("s", "file", 0, await other.store.read_chunk("s", "file", 0))
     await bus.store.write_chunk("s", "file", 1, b"not sealed")
     with pytest.raises(CorruptLogError, match="part 1 of attachment 'file'"):
-        await session.read_attachment(await session.attach(b"data", id="file"))
+        await session.read_attachment("file")
 
 
 async def test_a_store_without_files_names_what_it_lacks(loop_name):

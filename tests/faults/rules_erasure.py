@@ -17,16 +17,11 @@ def erasable(model):
     ]
 
 
-def can_be_forked(model):
-    """KNOWN FAULT: a fork from before an erasure leaves an erased call open, and may run it."""
-    return not model.open_calls_of(node for node in model.path if node.line.erased)
-
-
 class Erasure(Machine):
     @step(lambda model: model.path and "churn" not in model.variables, which=picks, back=picks)
     async def fork(self, which, back):
         parent = pick(self.logs, which)
-        seqs = [seq for seq, then in reversed(parent.past.items()) if seq and can_be_forked(then)]
+        seqs = [seq for seq in reversed(parent.past) if seq]
         await self.make_fork(parent, pick(seqs or [parent.state.seq], back))
         if len(self.forks) > MOST_FORKS:
             await self.delete(self.forks[0])

@@ -41,8 +41,6 @@ class Inbox(Turns):
     @step(lambda model: model.sent, number=picks, mode=modes, same=flags)
     async def send_again(self, number, mode, same):
         """It changes nothing, and does not interrupt, wherever the first one has gone."""
-        # KNOWN FAULT: the id of a message that was added and then cut off can still be sent.
-        # With its mend, pick from `model.cut_off` too.
         model, node = self.model, pick(self.model.sent, number)
         same = same and node.line.text.strip() and not node.line.files
         message = Message.user(node.line.text if same else self.secret(), id=node.id)

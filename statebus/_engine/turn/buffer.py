@@ -106,12 +106,12 @@ class ReplyBuffer:
                 self._append(self._kind, text, self._name)
 
     def _append(self, kind: str, piece: str, name: Hashable) -> _Part:
+        _check_length(kind, len(piece))  # First, since measuring takes several times its size.
         stored_size = text_size(piece)
         self._check_room(stored_size)
         index = self._open_call(name) if kind == "arguments" else self._text_part(kind, name)
         part = self._parts[index]
-        if part.size + len(piece) >= MAX_SIZE:
-            raise InvalidValueError(f"{kind}: longer than the limit of {MAX_SIZE:,} characters")
+        _check_length(kind, part.size + len(piece))
         part.stored_size += stored_size
         self._stored_size += stored_size
         piece, part.half = part.half + piece, ""
@@ -221,3 +221,8 @@ class ReplyBuffer:
             last.texts.append(piece)
         else:
             self.unstored.append(Delta(index, kind, [piece]))
+
+
+def _check_length(kind: str, length: int) -> None:
+    if length >= MAX_SIZE:
+        raise InvalidValueError(f"{kind}: longer than the limit of {MAX_SIZE:,} characters")
