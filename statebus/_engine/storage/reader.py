@@ -141,12 +141,13 @@ class LogReader:
 
         Returns the commit that the state then ends with, and how many records were not decoded.
         """
-        replay, at = Replay(root), Position(root.log_id, root.seq)
+        replay, at, limit = Replay(root), Position(root.log_id, root.seq), PAGE
         while page or at.seq < until:
-            page = page or await self._page(root.session_id, at, min(PAGE, until - at.seq))
+            page = page or await self._page(root.session_id, at, min(limit, until - at.seq))
             if at.seq < until and not page.records:
                 raise shortened(root.session_id, page.seq, until)
-            replay.add(page.records)
+            decoded = replay.add(page.records)
+            limit = 3 * PAGE if 3 * decoded < len(page.records) else PAGE  # Skipping is quick.
             at, page = _end_of(page, at), None
         replay.finish()
         return at.commit, replay.skipped

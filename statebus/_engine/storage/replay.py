@@ -32,12 +32,13 @@ class Replay:
         #: How many records were set aside.
         self.skipped = 0
 
-    def add(self, records: Records) -> None:
+    def add(self, records: Records) -> int:
+        """Return how many of them had to be decoded."""
         root = self._root
         if not records or not _are_encoded(records):
             self.finish()
             fold_all(root, events_of(root.session_id, root.log_id, records))
-            return
+            return len(records)
         needed = (x for x in _bodies(records, root.session_id) if not x[1].startswith(_SET_ASIDE))
         events = decode_bodies(needed, root.session_id, root.log_id)
         fold_all(root, events)
@@ -49,6 +50,7 @@ class Replay:
         if root.draft is not None:
             later = _bodies(records, root.session_id, max(start - records[0][0], 0))
             self._pieces += [pair for pair in later if pair[1].startswith(_PIECE)]
+        return len(events)
 
     def finish(self) -> None:
         root, seq = self._root, self._root.seq
