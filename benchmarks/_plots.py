@@ -40,7 +40,7 @@ def _sheet(
     sheet.get_layout_engine().set(h_pad=0.12, w_pad=0.12)
     for n, work in enumerate(works, 1):
         axes = sheet.add_subplot(lines, 2, n)
-        axes.set_title(textwrap.fill(work[0]["work"], 48), fontsize=10, fontweight="bold", pad=8)
+        axes.set_title(textwrap.fill(work[0]["work"], 38), fontsize=10, fontweight="bold", pad=8)
         axes.spines[["top", "right"]].set_visible(False)
         axes.tick_params(labelsize=9)
         panel(axes, work)

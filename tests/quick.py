@@ -8,7 +8,6 @@ import re
 
 import pytest
 
-SLOW = "is slow"
 #: Why the tests under each path are left out.
 PATHS = {
     "needs a browser or Node.js": """
@@ -20,11 +19,23 @@ PATHS = {
         integrations/shared test_benchmarks test_docs.py::test_the_examples_run
     """,
     "needs a database server": "stores/test_postgres stores/test_redis stores/test_remote",
-    SLOW: """
-        cli/test_content cli/test_demo cli/test_runs cli/test_serve cli/test_subscribers
-        erasure/test_property examples faults formats/files/test_importing formats/test_fuzz
-        test_install web/test_shutdown window/test_properties
+    "is slow": """
+        cli/test_catalog cli/test_commands cli/test_content cli/test_copy cli/test_demo
+        cli/test_runs cli/test_serve cli/test_subscribers engine/test_independence
+        engine/test_limits engine/test_processes engine/test_resources erasure/test_property
+        examples faults format/test_damage format/test_sqlite_upgrade formats/files/test_fuzz
+        formats/files/test_importing formats/files/test_limits formats/test_fuzz formats/test_sdks
+        loop/test_accepted_state loop/test_flushing loop/test_processes
+        plugins/test_jsonl_sink_durable stores/test_faults stores/test_sqlite_ test_install
+        web/test_erasure web/test_fuzz web/test_oversize web/test_resume web/test_shutdown
+        window/test_properties
     """,
+}
+#: The same for the tests whose names match.
+NAMES = {
+    "needs a database server": r"::Test(Postgres|PgBouncer|Redis)|\[.*\b(postgres|redis)",
+    "repeats a test on trio": r"\[.*\btrio\b",
+    "needs a browser or Node.js": r"^web/.*_client_",
 }
 
 
@@ -37,11 +48,7 @@ def reason_to_leave_out(item):
     for reason, paths in PATHS.items():
         if name.startswith(tuple(paths.split())):
             return reason
-    if re.search(r"::Test(Postgres|PgBouncer|Redis)|\[.*\b(postgres|redis)\b", name):
-        return "needs a database server"
-    if re.search(r"\[.*\btrio\b", name):
-        return "repeats a test on trio"
-    return SLOW if item.get_closest_marker("slow") else None
+    return next((why for why, pattern in NAMES.items() if re.search(pattern, name)), None)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -31,7 +31,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_an_installed_copy_replays_real_conversations(tmp_path, samples, source):
+def test_an_installed_copy_runs_the_demo_and_replays_real_conversations(tmp_path, samples, source):
     requirement = f"statebus-engine[cli] @ {source(tmp_path)}"
     scripts = tmp_path / "env" / "bin"
     run(tmp_path, sys.executable, "-m", "venv", "--without-pip", "env")
@@ -42,6 +42,7 @@ def test_an_installed_copy_replays_real_conversations(tmp_path, samples, source)
     package = Path(where.strip()).parent
     assert package.is_relative_to(tmp_path)
     assert (package / "py.typed").exists()
+    assert "tokens in all" in run(tmp_path, scripts / "statebus", "demo", "--once")
     recording = samples / "openai-chat" / "taubench-20.jsonl"
     output = run(tmp_path, scripts / "statebus", "replay", recording, "--store", "chat.db")
     assert output.endswith("20 sessions: 610 message_added, 123 tool_executed\n")

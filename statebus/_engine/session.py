@@ -5,6 +5,7 @@ Each leads to the others, so they share a module. The work is done in the packag
 
 import weakref
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
@@ -49,9 +50,15 @@ from statebus._model.values import (
 from statebus._state import inbox, turns
 from statebus._state.activity import MAX_PROGRESS
 from statebus._state.buckets import Root
-from statebus._state.state import ImmutableState
+from statebus._state.state import AppState, ImmutableState
 from statebus._state.window.select import MessageWindow
-from statebus.errors import InvalidValueError, MisuseError, NotFoundError, ReentrantError
+from statebus.errors import (
+    InvalidValueError,
+    MisuseError,
+    NotFoundError,
+    ReentrantError,
+    StoreError,
+)
 from statebus.events import Event
 
 T = TypeVar("T")
@@ -161,10 +168,24 @@ class Session(Handle):
         self._core.lifetime.check()
         await self._core.remover.check_bound(self.id)
         await self._delete_children()  # First, so that a crash leaves a parent to delete again.
+        await self._bill_reply()
         await self._core.durables.let_finish(self.id)
         existed = await self._core.tasks.finish(self._core.remover.delete, self.id)
         await self._delete_children()  # A tool may have made one meanwhile.
         return existed
+
+    async def _bill_reply(self) -> None:
+        """End a reply that has reported usage, so that subscribers hear of that before it goes."""
+
+        def end(state: AppState) -> None:
+            if (draft := state._root.draft) and draft.usage is not None:
+                inbox.withdraw_all(state)
+                turns.end_turn(state, "cancelled")
+
+        with suppress(StoreError):  # A damaged log can be deleted too.
+            listing = await self._core.store.describe(self.id)
+            if listing is not None and listing.status in ("running", "waiting"):
+                await self._write(end)
 
     async def _delete_children(self) -> None:
         for child_id in await children.children_of(self._core, self.id):

@@ -20,9 +20,11 @@ from statebus.errors import InvalidValueError, MisuseError
 from statebus.events import (
     Event,
     MetadataChanged,
+    ReplyDropped,
     StateReset,
     ToolContextChanged,
     UnknownEvent,
+    UsageReported,
     VariableChanged,
 )
 
@@ -161,6 +163,9 @@ class VariableWriter(Writer):
 
     def reset(self) -> None:
         """Forget everything but ``seq`` and the metadata. A running turn is lost."""
+        if (draft := self._root.draft) and draft.usage is not None:  # It must still be billed.
+            self._emit(ReplyDropped, draft.id)
+            self._emit(UsageReported, draft.usage)
         end_run(self, "cancelled")
         self._emit(StateReset)
         self._settle()

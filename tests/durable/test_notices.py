@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from statebus import Message, StateBus, Usage
-from statebus.errors import InvalidValueError, SessionDeleted
+from statebus.errors import InvalidValueError, SessionDeleted, TurnLostError
 from statebus.events import Event, MessageAdded, SessionRemoved
 from tests.durable.support import Heard, write
 from tests.engine.support import DEADLINE, Gate, eventually
@@ -168,3 +168,19 @@ async def test_a_restore_is_a_copy_to_this_bus_but_the_log_is_the_same_log(bus, 
     await eventually(lambda: len(heard) == 4)
     assert [event.copied for event in heard] == [True, True, True, False]
     assert not any(event.copied for event in await bus.session("copy").history())
+
+
+@pytest.mark.parametrize("how", ["delete", "reset"])
+async def test_the_usage_of_a_reply_is_heard_though_its_session_goes_in_mid_reply(bus, how):
+    async def charge(event):
+        spent.extend(filter(None, [event.spent]))
+
+    spent, session = [], bus.session("s")
+    bus.subscribe(charge, durable="billing")
+    with pytest.raises(TurnLostError):
+        async with session.turn() as turn, turn.reply() as reply:
+            await reply.text("Half")
+            await reply.usage(Usage(90, 1))
+            await getattr(session, how)()
+    await bus.drain()
+    assert spent == [Usage(90, 1)]

@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -196,6 +196,8 @@ class File:
         path = self.path
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             raise SetupError(f"SQLite {sqlite3.sqlite_version} is too old. Install 3.32 or later.")
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.stat()  # From Python 3.14 on, the tests below hide any other error.
         if path.is_dir():
             raise StoreError(f"{self.name} is a folder. Name a file in it, such as chat.db.")
         if not path.exists():
