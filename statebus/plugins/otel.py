@@ -3,7 +3,7 @@
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from statebus import Plugin, Source, on
+from statebus import Plugin, Source, Usage, on
 from statebus.errors import SessionDeleted, SetupError
 from statebus.events import (
     Event,
@@ -123,7 +123,7 @@ class OpenTelemetry(Plugin):
         return self._turns.get(turn.started.session_id) is turn
 
     def _count_tokens(self, event: Event) -> None:
-        if (usage := event.spent) is not None:
+        if isinstance(usage := event.spent, Usage):  # A plugin's event may have such a field.
             message = getattr(event, "message", None) or getattr(event, "summary", None)
             source = message.source if message else Source("model")
             for kind, count in ("input", usage.input_tokens), ("output", usage.output_tokens):

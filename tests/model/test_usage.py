@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import pytest
-from agents import Usage as AgentsUsage
 from google.genai.types import GenerateContentResponseUsageMetadata
 from openai.types.responses.response_usage import InputTokensDetails, OutputTokensDetails
 
@@ -43,17 +42,22 @@ SHAPES = {
         "cachedInputTokens": 80,
         "reasoningTokens": 30,
     },
-    "the Agents SDK": AgentsUsage(
-        **PLAIN,
-        input_tokens_details=InputTokensDetails(cached_tokens=80, cache_write_tokens=0),
-        output_tokens_details=OutputTokensDetails(reasoning_tokens=30),
-    ),
 }
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_each_shape_gives_the_same_counts(shape):
     assert Usage.from_provider(shape) == SPENT
+
+
+def test_the_agents_sdks_own_class_gives_them_too():
+    agents = pytest.importorskip("agents", reason="needs the extra openai-agents")
+    usage = agents.Usage(
+        **PLAIN,
+        input_tokens_details=InputTokensDetails(cached_tokens=80, cache_write_tokens=0),
+        output_tokens_details=OutputTokensDetails(reasoning_tokens=30),
+    )
+    assert Usage.from_provider(usage) == SPENT
 
 
 def test_bedrock_and_ollama_are_counted():

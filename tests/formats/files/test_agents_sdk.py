@@ -9,6 +9,9 @@ from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
+
+pytest.importorskip("agents", reason="needs the extra openai-agents")
+
 from agents import SQLiteSession
 from agents.extensions.memory import AdvancedSQLiteSession
 
