@@ -44,6 +44,7 @@ async def converse(session, after_each_step):
 @pytest.mark.parametrize("page", [2, 7, 500])
 async def test_every_point_of_a_log_opens_as_the_fold_of_its_events(durable, monkeypatch, page):
     monkeypatch.setattr(reader, "PAGE", page)
+    monkeypatch.setattr(reader, "SHORT_LOG", page)
     async with StateBus(durable) as bus, StateBus(durable) as other:
         session = bus.session("s")
 

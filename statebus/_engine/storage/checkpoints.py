@@ -2,7 +2,7 @@
 
 from statebus._engine.runtime.tasks import Tasks
 from statebus._engine.storage.cache import CachedSession
-from statebus._engine.storage.reader import LogReader, Position
+from statebus._engine.storage.reader import SHORT_LOG, LogReader, Position
 from statebus._model.records import seal
 from statebus._state import rules
 from statebus._state.buckets import Root
@@ -10,8 +10,6 @@ from statebus._state.checkpoint import CheckpointIndex, needed_records, skippabl
 from statebus._state.subscribers import logger
 from statebus.errors import SessionDeleted, StateBusError
 from statebus.events import Event
-
-_LEAST_SKIPPABLE = 1000
 
 
 class Checkpointer:
@@ -28,7 +26,7 @@ class Checkpointer:
         # Write a checkpoint once the newly skippable records outnumber the needed ones, so that
         # the total work stays linear in the log.
         skippable = skippable_records(root)
-        if skippable - session.skipped >= max(_LEAST_SKIPPABLE, needed_records(root)):
+        if skippable - session.skipped >= max(SHORT_LOG, needed_records(root)):
             session.skipped = skippable
             self._busy.add(session.id)
             self._tasks.start(self._write, root)

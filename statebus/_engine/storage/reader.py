@@ -22,6 +22,8 @@ from statebus.stores import Page, Store
 
 #: Records a read. Small enough that folding one page does not stall the event loop.
 PAGE = 500
+#: A log of up to this many records has no checkpoint, and is opened with one read.
+SHORT_LOG = 1000
 #: A page of this many records is not worth a wait for its turn.
 _QUICK_TO_DECODE = 8
 Sink = Callable[[list[Event]], None]
@@ -129,7 +131,7 @@ class LogReader:
     async def past(self, session_id: str, at: Position) -> Root:
         """Return the state as it was at a position that the log reaches."""
         root = Root(session_id, at.log_id)
-        if at.seq > 2 * PAGE:
+        if at.seq > SHORT_LOG:
             await self._fold_checkpoint(root, at.seq)
         await self._replay(root, at.seq)
         return root
@@ -182,13 +184,13 @@ class LogReader:
         self, session: CachedSession, base: Root, commit: int | None
     ) -> tuple[Root, int | None]:
         at = Position(base.log_id, base.seq, commit)
-        page = await self._page(session.id, at, PAGE)
+        page = await self._page(session.id, at, PAGE if base.seq else SHORT_LOG)
         if page.seq == base.seq:
             return base, page.commit_before
         root, head = base.copy(), page.seq
         root.log_id = page.log_id
         skipped = session.skipped if base.seq else 0
-        if not base.seq and head > 2 * PAGE:  # A shorter log has no checkpoint.
+        if not base.seq and head > SHORT_LOG:
             skipped = await self._fold_checkpoint(root, head)
         if root.seq != base.seq:
             page = await self._page(session.id, Position(root.log_id, root.seq), PAGE)

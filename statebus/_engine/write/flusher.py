@@ -26,7 +26,7 @@ _SPACING = 4
 #: A slice resumes this many replies at most, and more open turns than this are a crowd.
 _FEW = 64
 #: Seconds past its time after which a slice is overdue, for a few replies and for a crowd.
-_SLACK, _CROWD_SLACK = 0.005, 0.02
+_SLACK, _CROWD_SLACK = 0.005, 0.01
 #: The longest interval between rounds while a reply is paused.
 _HURRIED = 0.05
 
