@@ -13,7 +13,7 @@ from statebus.web._answers import Answer, edited_input
 from statebus.web._cuts import Cut, Kind
 from statebus.web._http import json_response, optional, optional_ids, refuse_fields, required
 from statebus.web._settings import Settings
-from statebus.web._show import Json
+from statebus.web._show import Json, hides
 from statebus.web._submission import FileId, Result, Said, Submission, submit
 
 #: A cancel that ignored one of these would stop whatever is running.
@@ -81,7 +81,9 @@ async def _withdraw(app: Settings, request: Request, session: Session, body: Jso
     await app.gate.require(request, session.id, "withdraw")
     if not app.dispatcher.uses_inbox:
         raise HTTPException(404, "this app has no inbox; give create_app() inbox=True")
-    return json_response({"withdrawn": await session.withdraw(required(body, "id", str))})
+    id, state = required(body, "id", str), await session.snapshot()
+    is_shown = any(message.id == id and not hides(message, app.show) for message in state.inbox)
+    return json_response({"withdrawn": is_shown and await session.withdraw(id)})
 
 
 async def _cancel(app: Settings, request: Request, session: Session, body: Json) -> Response:

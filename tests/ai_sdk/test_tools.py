@@ -1,9 +1,12 @@
 """Approvals, the page's own tools, progress and sub-agents, through the real ``useChat``."""
 
+import json
+
 import anyio
 import pytest
 
 from statebus import Message, ToolUseBlock
+from statebus.web import Show
 from tests.ai_sdk.support import calls
 
 pytestmark = pytest.mark.anyio
@@ -192,6 +195,27 @@ async def test_a_result_that_only_looks_like_an_object_stays_text(serve, text):
     tab = await site.tab()
     await tab.do("resumeStream")
     assert (await tab.error(), (await tab.calls())[0]["output"]) == (None, text)
+
+
+@pytest.mark.parametrize("odd", [{"__proto__": 1}, {"constructor": {"prototype": 1}}])
+async def test_keys_that_the_client_refuses_spoil_neither_the_stream_nor_the_call(serve, odd):
+    async def pays(turn):
+        async for window in turn.steps({"pay": site.agent.pay}):
+            if window[-1].tool_results:
+                await turn.add_message(Message.assistant("Done"))
+            else:
+                call = ToolUseBlock("pay", {"amount": odd})
+                await turn.add_message(Message.assistant([call], metadata={"note": [odd]}))
+
+    site = await serve(show=Show(metadata=True))
+    site.agent.loop = pays
+    tab, key = await asked(site)
+    wrapped = {"json": json.dumps(odd, separators=(",", ":"))}
+    assert (await tab.calls())[0]["input"] == {"amount": wrapped}
+    assert (await tab.messages())[1]["metadata"]["custom"] == {"note": [wrapped]}
+    await tab.do("addToolApprovalResponse", {"id": key, "approved": True})
+    await tab.settles("Done")
+    assert (await tab.error(), site.agent.paid) == (None, [odd])
 
 
 @pytest.mark.parametrize("version", [6, 7])

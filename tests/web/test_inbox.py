@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from statebus import Message, StateBus
+from statebus import Message, Source, StateBus
 from statebus.errors import InvalidValueError
 from statebus.web import Show, create_app
 from tests.engine.support import Gate, reached
@@ -105,6 +105,15 @@ async def test_without_an_inbox_its_fields_and_its_route_are_refused(bus, serve,
     assert (await client.post("/ag-ui", json=steering)).status_code == 400
     assert await session.info() is None
     assert await post(client, text="Hi", mode="the handler's own") == 202
+
+
+async def test_a_client_cannot_withdraw_a_message_that_is_hidden_from_it(client, session):
+    await session.send(Message.user("Audit this chat", id="own", source=Source("system")))
+    await session.send(Message.user("Hi", id="shown"))
+    for id, withdrawn in (("own", False), ("shown", True), ("shown", False)):
+        answer = await client.post("/sessions/s/withdraw", json={"id": id})
+        assert answer.json() == {"withdrawn": withdrawn}
+    assert [message.id for message in (await session.snapshot()).inbox] == ["own"]
 
 
 async def test_an_id_may_still_end_in_withdraw(bus, client):

@@ -42,6 +42,18 @@ def merged(old: object, new: object) -> object:
     return old | {key: merged(old.get(key), value) for key, value in new.items()}
 
 
+def parsable(value: object) -> object:
+    """Wrap each object that has a key for which the client's parser would refuse a whole stream."""
+    if isinstance(value, list):
+        return [parsable(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    constructor = value.get("constructor")
+    if "__proto__" in value or (isinstance(constructor, dict) and "prototype" in constructor):
+        return {"json": dump_json(value)}
+    return {key: parsable(item) for key, item in value.items()}
+
+
 def answer_to(state: ImmutableState, question: str, show: Show) -> range:
     """Return the places from after a question of the transcript up to the next one."""
     messages = state.messages
@@ -133,7 +145,7 @@ class Renderer:
         custom: object = {}
         for message in messages:
             custom = merged(custom, shown_values(message.metadata, self.app.show.metadata))
-        return custom
+        return parsable(custom)
 
     def stored_parts(self, state: ImmutableState, places: range) -> list[Json]:
         steps = [m for m in state.messages[places.start : places.stop] if m.role == "assistant"]
@@ -180,7 +192,7 @@ class Renderer:
             "type": f"tool-{record.call.name}",
             "toolCallId": key,
             "state": "input-available",
-            "input": thaw(record.call.input),
+            "input": parsable(thaw(record.call.input)),
             "providerExecuted": not is_client_call(self.app, state, key),
         }
         if record.result is not None:
@@ -251,10 +263,10 @@ def _holder(state: ImmutableState, record: ToolCall) -> Message | None:
 
 def _structured(text: str) -> object:
     """A tool's object or list is stored as JSON text, and a page expects it as it was."""
-    # The client's parser refuses a whole stream for one of these keys.
-    if text.startswith(("{", "[")) and '"__proto__"' not in text and '"prototype"' not in text:
+    if text.startswith(("{", "[")):
         with contextlib.suppress(InvalidValueError):
             value = load_json(text)
-            if dump_json(value) == text:  # Other text only looks like JSON, and stays as it is.
+            # Other text only looks like JSON, or would be refused, and stays as it is.
+            if dump_json(parsable(value)) == text:
                 return value
     return text

@@ -11,7 +11,7 @@ from statebus import Block, ImageBlock, ImmutableState, TextBlock
 from statebus.errors import InvalidValueError
 from statebus.values import thaw
 from statebus.web._ai_sdk._chunks import is_same_json
-from statebus.web._ai_sdk._messages import REPLY
+from statebus.web._ai_sdk._messages import REPLY, parsable
 from statebus.web._answers import Answer, edited_input
 from statebus.web._attachments import Addresses
 from statebus.web._http import objects, offered_tool, optional, optional_ids, required
@@ -67,8 +67,9 @@ def answer_of(state: ImmutableState, key: str, part: Json, inputs: Json, show: S
     record = state.tool_calls.get(key)
     if approved and edited is None and record is not None and "input" in part:
         shown = required(part, "input", dict)
+        stored = parsable(thaw(record.call.input))
         # To compare with hidden arguments would tell the client whether it has guessed them.
-        is_same = not hides_call(state, key, show) and is_same_json(thaw(record.call.input), shown)
+        is_same = not hides_call(state, key, show) and is_same_json(stored, shown)
         edited = None if is_same else shown
     return Answer(key, approved, None if approved else optional(approval, "reason", str), edited)
 
