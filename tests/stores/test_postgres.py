@@ -6,7 +6,8 @@ import psycopg
 import pytest
 
 from statebus import StateBus
-from statebus.errors import CorruptLogError, StoreError
+from statebus.errors import CorruptLogError, SetupError, StoreError, StoreUnavailableError
+from statebus.plugins import Catalog
 from statebus.stores import store_for
 from tests.servers import PASSWORD, PgBouncer
 from tests.stores.support import adding, as_user, leftovers, place, sql
@@ -162,3 +163,31 @@ async def test_only_the_large_records_of_a_page_are_fetched(url, postgres_server
         return round(chunks * 2000 / 2**20)
 
     assert [mebibytes_fetched(first) for first in (1, 5, 13)] == [2, 2, 0]
+
+
+@pytest.mark.parametrize("when", ["IMMEDIATE", "DEFERRED"])
+async def test_a_plugins_transaction_that_is_rolled_back_raises(url, when):
+    async with store_for(url).sql_database() as database:
+        schema = database.schema
+        setup = f"""
+            CREATE SCHEMA {schema};
+            CREATE TABLE {schema}.notes (n int);
+            CREATE FUNCTION {schema}.fail() RETURNS trigger LANGUAGE plpgsql
+                AS 'BEGIN RAISE serialization_failure; END';
+            CREATE CONSTRAINT TRIGGER fail AFTER INSERT ON {schema}.notes DEFERRABLE
+                INITIALLY {when} FOR EACH ROW EXECUTE FUNCTION {schema}.fail()
+        """
+        await database.write([(setup, ())])
+        with pytest.raises(StoreUnavailableError):
+            await database.write([(f"INSERT INTO {schema}.notes VALUES (%s)", [1])])
+        assert await database.read(f"SELECT n FROM {schema}.notes") == []
+
+
+async def test_a_database_that_cannot_hold_all_text_is_refused(postgres_server, url):
+    with psycopg.connect(postgres_server.address(), autocommit=True) as connection:
+        connection.execute("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0")
+    latin = url.replace("/postgres?", "/latin?")
+    with pytest.raises(StoreError, match="LATIN1"):
+        await store_for(latin).open()
+    with pytest.raises(SetupError, match="LATIN1"):
+        await StateBus(url, plugins=[Catalog(latin)]).__aenter__()

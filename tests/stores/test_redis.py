@@ -1,5 +1,6 @@
 import asyncio
 import re
+import subprocess
 
 import anyio
 import pytest
@@ -10,7 +11,7 @@ from statebus.errors import CorruptLogError, StoreError
 from statebus.stores import Rewrite, store_for
 from statebus.testing.contract._support import listening, records
 from tests.conftest import ROOT
-from tests.servers import PASSWORD, Proxy, Redis, free_port
+from tests.servers import HOST, PASSWORD, Proxy, Redis, free_port, program
 from tests.stores.support import adding, as_user, command, leftovers, place, until
 
 pytestmark = pytest.mark.anyio
@@ -248,3 +249,27 @@ async def test_a_first_commit_that_fills_the_server_gives_the_memory_back():
             with pytest.raises(StoreError, match="Raise maxmemory"):
                 await store.append([adding("s", 0, *[bytes(2**20)] * 40)])
         assert leftovers(url) == []
+
+
+class MisnamedRedis(Redis):
+    """Also serves TLS, with a certificate for another host."""
+
+    def prepare(self):
+        self.tls_port = free_port()
+        making = "req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=other.invalid"
+        openssl = [program("openssl", "openssl"), *making.split()]
+        subprocess.run(openssl, cwd=self.folder, check=True, capture_output=True)
+        (self.folder / "key").chmod(0o644)
+        files = "--tls-cert-file cert --tls-key-file key --tls-auth-clients no"
+        return [*super().prepare(), "--tls-port", str(self.tls_port), *files.split()]
+
+
+async def test_a_certificate_must_name_the_host_unless_the_url_says_otherwise():
+    with MisnamedRedis() as server:
+        url = f"rediss://:{PASSWORD}@{HOST}:{server.tls_port}?ssl_ca_certs={server.folder}/cert"
+        with pytest.raises(StoreError, match="mismatch"):
+            await store_for(url).open()
+        for n, option in enumerate(["ssl_check_hostname=false", "ssl_cert_reqs=none"]):
+            async with StateBus(f"{url}&{option}") as bus:
+                await bus.session("s").set_variable("n", n)
+                assert (await bus.session("s").snapshot()).seq == n + 1

@@ -85,6 +85,7 @@ async def exists(sql: Sql) -> bool:
 async def create(sql: Sql) -> None:
     """Make what is missing. If a table was, the rest is out of step, so every log starts over."""
     if sql.is_postgres:
+        await _check_postgres(sql)
         id, words = "bigint GENERATED ALWAYS AS IDENTITY", ", words tsvector NOT NULL"
     else:
         await _check_sqlite(sql)
@@ -144,6 +145,15 @@ def start_over(sql: Sql) -> list[str]:
     if not sql.is_postgres:
         statements.append("DELETE FROM {t}words WHERE rowid NOT IN (SELECT id FROM {t}messages)")
     return statements
+
+
+async def _check_postgres(sql: Sql) -> None:
+    [(encoding,)] = await sql.read("SELECT current_setting('server_encoding')")
+    if encoding not in ("UTF8", "SQL_ASCII"):
+        raise SetupError(
+            f"{sql.database!r} is encoded in {encoding}, which cannot hold every message; "
+            "give the catalog a database created with ENCODING 'UTF8'"
+        )
 
 
 async def _check_sqlite(sql: Sql) -> None:

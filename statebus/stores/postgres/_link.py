@@ -104,8 +104,10 @@ class PostgresLink(Link):
             self._unreplicated = True
 
     async def fetch(self, sql: str, params: Sequence[object] | None = None) -> list[Row]:
-        """Run a statement as its own transaction. Without ``params`` it may be several."""
-        for _ in range(30):
+        """Run a statement, as its own transaction if none is open. With no ``params``, several."""
+        # To repeat a statement of an open transaction would hide that it has been rolled back.
+        is_alone = self._connection.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
+        for _ in range(30 if is_alone else 0):
             # This happens only where the database's default isolation is above read committed.
             with suppress(psycopg.errors.SerializationFailure):
                 return await self._fetch(sql, params)

@@ -104,9 +104,12 @@ class RedisServer(Server[RedisLink]):
         """Check the URL's options, and return the number of its database."""
         with suppress(ValueError, TypeError, exceptions.RedisError):
             self._factory = ConnectionPool.from_url(self.url.for_driver(), **_FIXED)
-            self._factory.connection_kwargs.update(_FIXED)
+            options = self._factory.connection_kwargs
+            options.update(_FIXED)
             # redis-py has a default of its own, which may be shorter than the store's timeout.
-            self._factory.connection_kwargs.setdefault("socket_connect_timeout", self.timeout)
+            options.setdefault("socket_connect_timeout", self.timeout)
+            if self.url.scheme == "rediss":  # redis-py 5 does not check the name by default.
+                options.setdefault("ssl_check_hostname", options.get("ssl_cert_reqs") != "none")
             database = int(self._new_connection().db)
             if re.fullmatch(r"/?[0-9]*/?", self.url.path):
                 return database
