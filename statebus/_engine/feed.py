@@ -52,9 +52,10 @@ class Feed:
         self._follower: Follower | None = None
         self._unread: list[Event | Snapshot] = []
         self._ended = False
-        #: Erasures up to this seq came before all that the reader has. ``_erasure`` is a later one.
+        #: Erasures up to this seq came before all that the reader has.
         self._clean_until = 0
-        self._erasure: Event | None = None
+        #: Where the snapshot is that the reader gets next, if it gets one.
+        self._snapshot_due: Position | None = None
 
     async def __aenter__(self) -> Self:
         core = self._core
@@ -67,6 +68,7 @@ class Feed:
             root, at = await core.current_at(self._session_id)
             state = core.frozen(root)
             self._unread.append(Snapshot(state, state.seq, state.cursor))
+            self._snapshot_due = at
         self._follower = Follower(
             self._session_id, at, head, core.reader, core.heads, core.lifetime
         )
@@ -86,26 +88,33 @@ class Feed:
     async def __anext__(self) -> Event | Snapshot:
         if self._follower is None:
             raise MisuseError("enter the feed first: `async with session.follow() as feed`")
-        if self._erasure is not None and not self._ended and self._core.lifetime.open:
-            snapshot = await self._snapshot_after(self._erasure)
-            self._erasure = None
-            return snapshot
-        if not self._unread:
-            events = await self._follower.next_events()
-            if not events:
+        while not self._unread or self._follower.notice_erasure():
+            self._put_back(self._follower)  # What was read ahead may hold the erased text.
+            if self._snapshot_due is not None and not self._ended and self._core.lifetime.open:
+                self._unread.append(await self._snapshot_at(self._snapshot_due))
+            elif events := await self._follower.next_events():
+                self._unread += reversed(events)
+            else:
                 raise StopAsyncIteration
-            self._unread += reversed(events)
-        item = self._unread.pop()
+        item, self._snapshot_due = self._unread.pop(), None
         if type(item) is ContentErased and item.seq > self._clean_until:
-            self._erasure = item
+            self._snapshot_due = Position(item.log_id, item.seq)
+            self._put_back(self._follower)
         return item.replace(value=None) if type(item) is RecordStored else item
 
-    async def _snapshot_after(self, event: Event) -> Snapshot:
-        core, at = self._core, Position(event.log_id, event.seq)
+    def _put_back(self, follower: Follower) -> None:
+        """Forget what is unread, so that it is read again."""
+        if self._unread and not isinstance(first := self._unread[-1], Snapshot):
+            follower.go_back(first)
+        self._unread.clear()
+
+    async def _snapshot_at(self, at: Position) -> Snapshot:
+        core = self._core
         root = await retry_while_unavailable(core.current, self._session_id)
         if (root.log_id, root.seq) != at[:2]:
             root = await retry_while_unavailable(core.reader.past, self._session_id, at)
-        return Snapshot(core.frozen(root), event.seq, event.cursor)
+        state = core.frozen(root)
+        return Snapshot(state, state.seq, state.cursor)
 
     async def _resume_point(self) -> tuple[Position | None, int]:
         """Return the position that ``after`` names if the log can go on from there, and its end."""

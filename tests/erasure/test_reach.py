@@ -120,6 +120,33 @@ async def test_a_feed_gives_a_fresh_snapshot_and_replays_nothing_old(session, el
         assert (await take(first, 1))[0][0].erased
 
 
+async def test_a_feed_that_is_behind_drops_what_it_had_read_ahead(session, elsewhere):
+    await session.set_variable("k", 1)
+    await tell(session)
+    async with (
+        session.follow(0) as events,
+        session.follow() as unread,
+        elsewhere.follow(0) as distant,
+        elsewhere.follow() as current,
+    ):
+        await take(current, 1)
+        assert [(await anext(feed)).seq for feed in (events, distant)] == [1, 1]
+        await session.erase("m")
+        await session.set_variable("k", 2)
+        await take(current, 1)  # The other bus has heard of it.
+        for feed in (events, distant, unread):
+            items = await take(feed, 4)
+            assert [(item.seq, item.type) for item in items] == [
+                (2, "snapshot" if feed is unread else "message_added"),
+                (3, "content_erased"),
+                (3, "snapshot"),
+                (4, "variable_changed"),
+            ]
+            assert not leaks(
+                [shown(i.state) if type(i) is Snapshot else i.to_dict() for i in items]
+            )
+
+
 async def test_a_new_feed_is_clean_before_its_process_has_heard_of_the_erasure(loop_name):
     class Silent(MemoryStore):
         async def listen(self, moved):

@@ -43,10 +43,9 @@ class Fact(NamedTuple):
         if isinstance(event, SessionRemoved):
             return fact._replace(missed=event.missed)
         if isinstance(event, MessageAdded) and event.message.usage:
-            fact = fact._replace(
-                message_id=event.message.id, tokens=event.message.usage.total_tokens
-            )
-        return fact._replace(copied=event.copied)
+            fact = fact._replace(message_id=event.message.id)
+        tokens = event.spent.total_tokens if getattr(event, "spent", None) else 0
+        return fact._replace(copied=event.copied, tokens=tokens)
 
 
 class Journal:

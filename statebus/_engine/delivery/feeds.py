@@ -33,7 +33,18 @@ class Follower:
         self._lifetime = lifetime
         self._stack = ExitStack()
         self._tail = self._stack.enter_context(heads.hold(session_id, at))
+        self._erasures = self._tail.erasures
         self._closed = self._waiting = False
+
+    def notice_erasure(self) -> bool:
+        """Say, once, whether there has been an erasure since the last events were read."""
+        known, self._erasures = self._erasures, self._tail.erasures
+        return known != self._erasures
+
+    def go_back(self, event: Event) -> None:
+        """Have the next events start with one that has been returned already."""
+        self._head = max(self._head, self._at.seq)
+        self._at = Position(event.log_id, event.seq - 1)
 
     def close(self) -> None:
         self._closed = True
@@ -46,12 +57,12 @@ class Follower:
         lifetime, tail = self._lifetime, self._tail
         while lifetime.open and not self._closed:
             lifetime.check()
-            wakings = tail.wakings
+            wakings, self._erasures = tail.wakings, tail.erasures
             if tail.lost is not None:
                 raise copy.copy(tail.lost)
             if events := tail.after(self._at) if tail.head.seq >= self._head else []:
                 self._at = tail.position_after(events[-1])
-            elif not tail.has_nothing_after(self._at):
+            elif self._at.seq < self._head or not tail.has_nothing_after(self._at):
                 events, self._at, _ = await retry_while_unavailable(self._read)
             if events:
                 return events

@@ -46,6 +46,7 @@ class Tail:
 
     __slots__ = (
         "changed",
+        "erasures",
         "followers",
         "head",
         "lost",
@@ -68,6 +69,8 @@ class Tail:
         self.users = 0
         #: Tells a follower that was reading whether it missed one. The head may be as it was.
         self.wakings = 0
+        #: Tells a follower whether what it has read ahead may have been erased since.
+        self.erasures = 0
         self.stale = self.refreshing = self.ours = False
 
     def after(self, at: Position) -> list[Event]:
@@ -102,7 +105,10 @@ class Tail:
         first, last, recent = events[0], events[-1], self.recent
         kinds = set(map(type, events))
         is_next = recent and recent[-1].seq + 1 == first.seq and recent[-1].log_id == first.log_id
-        if not is_next or ContentErased in kinds:
+        if ContentErased in kinds:
+            self.erasures += 1
+            is_next = False
+        if not is_next:
             recent = self.recent = []
         recent += events
         if len(recent) > 2 * RECENT:
