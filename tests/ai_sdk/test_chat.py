@@ -247,6 +247,31 @@ async def test_a_tab_that_loads_with_messages_in_the_queue_gets_each_reply(serve
     assert await tab.texts() == await site.stored()
 
 
+@pytest.mark.parametrize("loaded", [(), ("hold on",), ("hold on", "Two")])
+async def test_a_tab_gets_the_turns_that_pass_between_its_load_and_its_resume(serve, loaded):
+    site = await serve()
+    for text in loaded:
+        await site.session.send(Message.user(text))
+        await site.reaches(lambda state: state.draft)
+    tab = await site.tab("docs")
+    site.agent.gates["on"].set()
+    for text in ("Next", "Last"):
+        await site.session.send(Message.user(text))
+    await site.reaches(lambda state: len(state.messages) == 2 * len(loaded) + 4)
+    await tab.start("resumeStream")
+    await tab.settles("Re Last")
+    assert await tab.texts() == await site.stored()
+
+
+async def test_resuming_a_reply_that_is_gone_tells_the_page_to_reload(site):
+    tab = await site.tab()
+    await tab.say("Hi")
+    due = (await site.client.get(f"{site.path}/messages")).headers["statebus-reply"]
+    await site.session.reset()
+    response = await site.client.get(f"{site.path}/stream?reply={due}")
+    assert [chunk["type"] for chunk in chunks(response)] == ["start", "data-reload", "error"]
+
+
 @pytest.mark.parametrize("reloads", [False, True])
 async def test_a_call_can_be_approved_while_a_message_waits_behind_it(serve, reloads):
     site = await serve()

@@ -42,7 +42,8 @@ async def _post(app: Settings, request: Request) -> Response:
 async def _messages(app: Settings, request: Request) -> Response:
     _, renderer, state = await _open(app, request, _session_id(request))
     if (before := request.query_params.get("before")) is None:
-        return json_response(renderer.page(state)[0])
+        due = quote(_due_question(app, state) + REPLY, safe="")
+        return json_response(renderer.page(state)[0], headers={"statebus-reply": due})
     question = before.removesuffix(REPLY)
     if question == START:
         return json_response([])
@@ -57,17 +58,30 @@ async def _messages(app: Settings, request: Request) -> Response:
 
 
 async def _resume(app: Settings, request: Request) -> Response:
-    """Stream the last reply even if it has ended, since the client may have lost its end."""
+    """Stream the last reply even if it has ended, since the client may have lost its end.
+
+    A client may name the reply that was due when it loaded, because whole turns can pass between
+    its two requests. That reply then ends by telling it to load the rest.
+    """
     session, renderer, state = await _open(app, request, _session_id(request))
-    question = next(questions(state, app.show))
-    places = answer_to(state, question, app.show)
-    if is_queued(state, state.run_id):
-        question = state.run_id or question
-    elif state.inbox and not is_busy(state):
-        question = state.inbox[0].id
-    elif not (is_busy(state) or state.status == "error" or renderer.stored_parts(state, places)):
-        return Response(status_code=204, headers=PRIVATE)
+    question = due = _due_question(app, state)
+    if named := request.query_params.get("reply"):
+        question = named.removesuffix(REPLY)
+    is_settled = not (state.inbox or is_busy(state) or state.status == "error")
+    if question == due and is_settled:
+        places = answer_to(state, question, app.show)
+        if not renderer.stored_parts(state, places):
+            return Response(status_code=204, headers=PRIVATE)
     return stream(app, request, session, Reply(renderer, state, question, rejoins=True))
+
+
+def _due_question(app: Settings, state: ImmutableState) -> str:
+    """Return the question that is being answered or is about to be, or else the last one."""
+    if state.run_id is not None and is_queued(state, state.run_id):
+        return state.run_id
+    if state.inbox and not is_busy(state):
+        return state.inbox[0].id
+    return next(questions(state, app.show))
 
 
 def _session_id(request: Request) -> str:
