@@ -157,8 +157,16 @@ async def test_a_close_that_is_cancelled_at_any_await_still_does_all_of_that(tar
     await at_every_await(attempt)
 
 
+@pytest.fixture
+def no_automatic_gc():
+    """CPython fails to warn of a coroutine that it collects while it builds a named tuple."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-def test_every_task_may_be_cancelled_at_any_step_of_a_turn():
+def test_every_task_may_be_cancelled_at_any_step_of_a_turn(no_automatic_gc):
     async def work(store, steps):
         def count_down(left):
             if left:
