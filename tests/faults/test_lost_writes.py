@@ -119,6 +119,32 @@ async def test_a_feed_raises_rather_than_join_two_histories(target, new):
             assert [event.message.text for event in await take(feed, len(new))] == list(new)
 
 
+@pytest.mark.parametrize("after", [1, None], ids=["resumed", "new"])
+async def test_a_feed_that_saw_a_lost_write_before_its_bus_did_raises_too(target, after):
+    class Late(Forgetful):
+        reads_only_for = None
+
+        async def read(self, *args):
+            await eventually(lambda: self.reads_only_for in (None, anyio.get_current_task().id))
+            return await super().read(*args)
+
+    store = Late(target)
+    async with StateBus(store) as bus, StateBus(Tapped(target)) as other:
+        session = bus.session("s")
+        await session.add_message(Message.user("kept"))
+        store.reads_only_for = anyio.get_current_task().id
+        async with session.follow() as behind:
+            await other.session("s").add_message(Message.user("lost"))
+            async with session.follow(after) as ahead:
+                assert (await take(ahead, 1))[0].seq == 2
+                await fail_over(store, target, 1, "new", "newer")
+                store.reads_only_for = None
+                _, *events = await take(behind, 3)
+                assert [event.message.text for event in events] == ["new", "newer"]
+                with pytest.raises(CorruptLogError, match="lost writes"):
+                    await take(ahead, 1)
+
+
 async def test_a_turn_whose_writes_were_lost_may_not_go_on_but_ends(target):
     store = Forgetful(target)
     async with StateBus(store) as bus:

@@ -46,6 +46,7 @@ class Tail:
 
     __slots__ = (
         "changed",
+        "commits",
         "erasures",
         "followers",
         "head",
@@ -64,6 +65,8 @@ class Tail:
         self.head = head
         self.lost: LostWritesError | None = None
         self.recent: list[Event] = []
+        #: The commit of each record that a batch of recent events follows, by its seq.
+        self.commits: dict[int, int | None] = {}
         self.followers: dict[Latch, None] = {}
         self.changed = Notifier()
         self.users = 0
@@ -74,7 +77,12 @@ class Tail:
         self.stale = self.refreshing = self.ours = False
 
     def after(self, at: Position) -> list[Event]:
-        """Return the recent events that follow straight on from ``at``."""
+        """Return the recent events that follow straight on from ``at``.
+
+        A reader that was ahead of the tail may have seen a write that the store has lost since.
+        """
+        if at.commit is not None and at.commit != self.commits.get(at.seq):
+            return []
         recent = self.recent
         if recent and recent[0].log_id == at.log_id and recent[0].seq <= at.seq + 1:
             return recent[at.seq + 1 - recent[0].seq :]
@@ -110,9 +118,12 @@ class Tail:
             is_next = False
         if not is_next:
             recent = self.recent = []
+            self.commits = {}
         recent += events
+        self.commits[first.seq - 1] = last_commit if follows else commit_before
         if len(recent) > 2 * RECENT:
             del recent[:-RECENT]
+            self.commits = {n: c for n, c in self.commits.items() if n >= recent[0].seq - 1}
         self.head, self.ours = Position(last.log_id, last.seq, commit), ours
         self.wake()
         if not follows or kinds != _PIECES:
