@@ -3,12 +3,12 @@
 import asyncio
 import json
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Generic
 
 from statebus.errors import MisuseError, StoreError, StoreUnavailableError
-from statebus.stores._base import FORMAT_VERSION
+from statebus.stores._base import FORMAT_VERSION, Head
 from statebus.stores._common import check_format, no_store, not_open, span
 from statebus.stores._durable import DurableStore
 from statebus.stores._gather import Range, Reads
@@ -65,6 +65,10 @@ class RemoteStore(DurableStore, Generic[L]):
     async def _fetch_ranges(self, link: L, ranges: Sequence[Range]) -> list[Any]:
         """Read ranges in one round trip. Answer each in turn, until the reply is a full page."""
 
+    @abstractmethod
+    async def _fetch_heads(self, link: L, session_ids: list[str]) -> dict[str, Sequence[Any]]:
+        """Return the log id and last seq of each session that exists, in one round trip."""
+
     async def _checked_format(self) -> int | None:
         found = await self._stored_format()
         if found is None:
@@ -101,6 +105,17 @@ class RemoteStore(DurableStore, Generic[L]):
         self._check_open()
         return await self._reads.read((session_id, *span(after, limit)))
 
+    async def heads(self, session_ids: Collection[str]) -> dict[str, Head]:
+        # Each feed that resumes asks, and a crowd of them must not keep leases from the pool.
+        self._check_open()
+        found = await self._heads.read(ids := list(session_ids))
+        pairs = ((id, found[id]) for id in ids if id in found)
+        return {id: Head(log_id, int(seq)) for id, (log_id, seq) in pairs}
+
+    async def _fetch_heads_for_all(self, link: L, wanted: Sequence[list[str]]) -> list[Any]:
+        found = await self._fetch_heads(link, list({id for ids in wanted for id in ids}))
+        return [found] * len(wanted)
+
     @asynccontextmanager
     async def _bulk(self) -> AsyncIterator[None]:
         """Keep files, packs and rewrites to half of the pool, so that reads and leases go on."""
@@ -124,6 +139,7 @@ class RemoteStore(DurableStore, Generic[L]):
             raise MisuseError(f"{self!r} is already open. Give each bus a store of its own.")
         self._pools = Pool(self._server, self._pool_size), Pool(self._server, _COMMIT_CONNECTIONS)
         self._reads = Reads(self._pool(), self._fetch_ranges)
+        self._heads = Reads(self._pool(), self._fetch_heads_for_all)
         self._bulk_slots = asyncio.Semaphore(max(1, self._pool_size // 2))
         try:
             await self._prepare()

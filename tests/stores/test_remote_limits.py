@@ -66,6 +66,23 @@ async def test_reads_that_share_a_request_share_its_size_limit(server, monkeypat
     assert sizes == [2] * 6
 
 
+async def test_a_crowd_that_asks_for_heads_shares_requests(server, monkeypatch):
+    ids, requests = [f"s{n}" for n in range(64)], []
+    async with store_for(server.url()) as store:
+        await store.append([adding(id, 0, *[b"x"] * (n + 1)) for n, id in enumerate(ids)])
+        start = store._pool().start
+
+        def counting(request, **options):
+            requests.append(request)
+            return start(request, **options)
+
+        monkeypatch.setattr(store._pool(), "start", counting)
+        found = await asyncio.gather(*(store.heads([id, "absent"]) for id in ids))
+    seqs = [{id: head.seq for id, head in heads.items()} for heads in found]
+    assert seqs == [{id: n + 1} for n, id in enumerate(ids)]
+    assert len(requests) == 2
+
+
 @pytest.mark.parametrize("size", [1, 3])
 async def test_a_store_has_at_most_three_connections_more_than_its_pool_size(server, size):
     with Proxy(server) as proxy:

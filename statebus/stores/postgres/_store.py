@@ -5,6 +5,7 @@ import hashlib
 import re
 import time
 from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import Any
 
 from statebus.errors import SetupError, StoreError, StoreUnavailableError
 from statebus.stores._base import Append, Head, Listing, Page
@@ -74,6 +75,12 @@ class PostgresStore(PostgresContent):
         if self._format == 1:
             return await link.fetch(self._statement(_sql.READ_FORMAT_1), ranges[0])
         return await link.fetch(self._statement(_sql.READ), [as_json(ranges)])
+
+    async def _fetch_heads(
+        self, link: PostgresLink, session_ids: list[str]
+    ) -> dict[str, Sequence[Any]]:
+        rows = await link.fetch(self._statement(_sql.HEADS), [as_json(session_ids)])
+        return {row[0]: row[1:] for row in rows}
 
     async def _fetch_unless_locked(
         self, template: str, *params: object, commits: bool = False, order: Hashable = None
@@ -182,10 +189,6 @@ class PostgresStore(PostgresContent):
             if self._format > 1:
                 return await self._read(session_id, after, limit)
         return page, ()
-
-    async def heads(self, session_ids: Collection[str]) -> dict[str, Head]:
-        rows = await self._fetch(_sql.HEADS, as_json(list(session_ids)))
-        return {session_id: Head(log_id, seq) for session_id, log_id, seq in rows}
 
     async def listen(self, moved: Callable[[str | None], None]) -> None:
         await Listener(self._server, self._pool(), moved, self._poll_interval).run(self._channel)

@@ -87,6 +87,13 @@ class RedisStore(RedisContent):
         found = await link.evaluate(_scripts.READ, self._keys, args)
         return list(zip(found[::3], found[1::3], found[2::3], strict=True))
 
+    async def _fetch_heads(
+        self, link: RedisLink, session_ids: list[str]
+    ) -> dict[str, Sequence[Any]]:
+        found = await link.evaluate(_scripts.HEADS, self._keys, (self._channel, *session_ids))
+        heads = zip(session_ids, found.decode(errors="replace").split(","), strict=False)
+        return {id: head.split(" ") for id, head in heads if head}
+
     async def _stored_format(self) -> str | None:
         found: bytes | None = await self._run(_scripts.FORMAT)
         return None if found is None else found.decode(errors="replace")
@@ -181,12 +188,6 @@ class RedisStore(RedisContent):
             session_id,
             seq,
         )
-
-    async def heads(self, session_ids: Collection[str]) -> dict[str, Head]:
-        ids = list(session_ids)
-        found = (await self._run(_scripts.HEADS, *ids)).decode().split(",")
-        pairs = ((id, head.split(" ")) for id, head in zip(ids, found, strict=False) if head)
-        return {id: Head(log_id, int(seq)) for id, (log_id, seq) in pairs}
 
     async def listen(self, moved: Callable[[str | None], None]) -> None:
         self._check_open()
