@@ -1,6 +1,6 @@
-"""Letting reads that wait for a connection share one round trip."""
+"""Letting calls that wait for a connection share one round trip."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 from statebus.errors import StateBusError, StoreUnavailableError
@@ -8,16 +8,18 @@ from statebus.stores._pool import Answer, L, Pool
 
 #: A session id, and the first and last seq that are wanted.
 Range = tuple[str, int, int]
+#: A session id, an owner, and the seconds for which it wants the lease, or None to release it.
+Claim = tuple[str, str, float | None]
 W = TypeVar("W")
 
-_MOST_READS = 32
+_MOST_CALLS = 32
 
 
-class Reads(Generic[L, W]):
-    """A read joins only a request that has not been sent, so its answer is never out of date.
+class Gathered(Generic[L, W]):
+    """A call joins only a request that has not been sent, so its answer is never out of date.
 
-    To bound the size of a reply, ``fetch`` may answer only the first few reads, though never none.
-    The others then join a later request.
+    To bound the size of a reply, ``fetch`` may answer only the first few calls, though never none.
+    The others then join a later request. It must be safe to repeat a call.
     """
 
     def __init__(
@@ -27,37 +29,38 @@ class Reads(Generic[L, W]):
         self._fetch = fetch
         self._unsent: tuple[list[W], Answer[list[Any]]] | None = None
 
-    async def read(self, wanted: W) -> Any:
-        """Return what ``fetch`` gave for this read."""
-        while True:
-            if not self._unsent or len(self._unsent[0]) == _MOST_READS or self._unsent[1].done():
+    async def ask(self, wanted: W, order: Hashable = None) -> Any:
+        """Return what ``fetch`` gave for this call. ``order`` is as for `Pool.run`."""
+        # A call that must follow another goes alone, so that nobody else waits for that one.
+        while not self._pool.is_under_way(order):
+            if not self._unsent or len(self._unsent[0]) == _MOST_CALLS or self._unsent[1].done():
                 self._begin()
             assert self._unsent is not None
-            reads, answer = self._unsent
-            place = len(reads)
-            reads.append(wanted)
+            calls, answer = self._unsent
+            place = len(calls)
+            calls.append(wanted)
+            self._pool.make_latest(answer, order)
             try:
                 found = await self._pool.outcome(answer)
             except StateBusError as error:
-                if len(reads) == 1 or isinstance(error, StoreUnavailableError):
+                if len(calls) == 1 or isinstance(error, StoreUnavailableError):
                     raise
-                break
+                break  # The fault may lie with another session.
             if place < len(found):
                 return found[place]
-        # The fault may lie with another session.
-        return (await self._pool.run(lambda link: self._fetch(link, [wanted])))[0]
+        return (await self._pool.run(lambda link: self._fetch(link, [wanted]), order=order))[0]
 
     def _begin(self) -> None:
-        reads: list[W] = []
+        calls: list[W] = []
 
         def seal(_: object = None) -> None:
-            if self._unsent and self._unsent[0] is reads:
+            if self._unsent and self._unsent[0] is calls:
                 self._unsent = None
 
         def send(link: L) -> Awaitable[list[Any]]:
             seal()
-            return self._fetch(link, reads)
+            return self._fetch(link, calls)
 
         answer = self._pool.start(send)
         answer.add_done_callback(seal)
-        self._unsent = reads, answer
+        self._unsent = calls, answer

@@ -88,6 +88,7 @@ class Pool(Generic[L]):
         self._slots = asyncio.Semaphore(size)
         self._idle: list[L] = []
         self._tasks: dict[asyncio.Task[Any], L | None] = {}
+        self._answering: dict[Answer[Any], asyncio.Task[Any]] = {}
         self._latest: dict[Hashable, asyncio.Task[Any]] = {}
         self._closed = False
 
@@ -110,10 +111,24 @@ class Pool(Generic[L]):
         answer: Answer[T] = asyncio.get_running_loop().create_future()
         task = asyncio.create_task(self._serve(request, commits, self._latest.get(order), answer))
         self._tasks[task] = None
-        if order is not None:
-            self._latest[order] = task
-        task.add_done_callback(lambda _: self._forget(task, order, answer))
+        self._answering[answer] = task
+        task.add_done_callback(lambda _: self._forget(answer))
+        self.make_latest(answer, order)
         return answer
+
+    def is_under_way(self, order: Hashable) -> bool:
+        return order in self._latest
+
+    def make_latest(self, answer: Answer[Any], order: Hashable) -> None:
+        """Have later requests with this ``order`` wait for one that has no answer yet."""
+
+        def forget(task: asyncio.Task[Any]) -> None:
+            if self._latest.get(order) is task:
+                del self._latest[order]
+
+        if order is not None:
+            self._latest[order] = self._answering[answer]
+            self._latest[order].add_done_callback(forget)
 
     async def outcome(self, answer: Answer[T]) -> T:
         await asyncio.wait([answer])
@@ -135,11 +150,9 @@ class Pool(Generic[L]):
                         (task.cancel if link is None else link.sever)()
                 grace = 0.05
 
-    def _forget(self, task: asyncio.Task[Any], order: Hashable, answer: Answer[Any]) -> None:
+    def _forget(self, answer: Answer[Any]) -> None:
         answer.cancel()
-        del self._tasks[task]
-        if self._latest.get(order) is task:
-            del self._latest[order]
+        del self._tasks[self._answering.pop(answer)]
 
     async def _serve(
         self,

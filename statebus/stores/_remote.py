@@ -11,7 +11,7 @@ from statebus.errors import MisuseError, StoreError, StoreUnavailableError
 from statebus.stores._base import FORMAT_VERSION, Head
 from statebus.stores._common import check_format, no_store, not_open, span
 from statebus.stores._durable import DurableStore
-from statebus.stores._gather import Range, Reads
+from statebus.stores._gather import Claim, Gathered, Range
 from statebus.stores._pool import L, Pool, Server
 
 #: Commits have connections of their own, so that a crowd of readers cannot hold them up.
@@ -69,6 +69,10 @@ class RemoteStore(DurableStore, Generic[L]):
     async def _fetch_heads(self, link: L, session_ids: list[str]) -> dict[str, Sequence[Any]]:
         """Return the log id and last seq of each session that exists, in one round trip."""
 
+    @abstractmethod
+    async def _fetch_claims(self, link: L, claims: Sequence[Claim]) -> list[Any]:
+        """Take, renew and release leases in one round trip, and say which were granted."""
+
     async def _checked_format(self) -> int | None:
         found = await self._stored_format()
         if found is None:
@@ -103,18 +107,28 @@ class RemoteStore(DurableStore, Generic[L]):
 
     async def _read_range(self, session_id: str, after: int, limit: int) -> Any:
         self._check_open()
-        return await self._reads.read((session_id, *span(after, limit)))
+        return await self._reads.ask((session_id, *span(after, limit)))
 
     async def heads(self, session_ids: Collection[str]) -> dict[str, Head]:
         # Each feed that resumes asks, and a crowd of them must not keep leases from the pool.
         self._check_open()
-        found = await self._heads.read(ids := list(session_ids))
+        found = await self._heads.ask(ids := list(session_ids))
         pairs = ((id, found[id]) for id in ids if id in found)
         return {id: Head(log_id, int(seq)) for id, (log_id, seq) in pairs}
 
     async def _fetch_heads_for_all(self, link: L, wanted: Sequence[list[str]]) -> list[Any]:
         found = await self._fetch_heads(link, list({id for ids in wanted for id in ids}))
         return [found] * len(wanted)
+
+    async def lease(self, session_id: str, owner: str, seconds: float) -> bool:
+        return bool(await self._claim((session_id, owner, float(seconds))))
+
+    async def release(self, session_id: str, owner: str) -> None:
+        await self._claim((session_id, owner, None))
+
+    async def _claim(self, claim: Claim) -> Any:
+        self._check_open()
+        return await self._claims.ask(claim, order=claim[:2])
 
     @asynccontextmanager
     async def _bulk(self) -> AsyncIterator[None]:
@@ -138,8 +152,9 @@ class RemoteStore(DurableStore, Generic[L]):
         if self._pools is not None:
             raise MisuseError(f"{self!r} is already open. Give each bus a store of its own.")
         self._pools = Pool(self._server, self._pool_size), Pool(self._server, _COMMIT_CONNECTIONS)
-        self._reads = Reads(self._pool(), self._fetch_ranges)
-        self._heads = Reads(self._pool(), self._fetch_heads_for_all)
+        self._reads = Gathered(self._pool(), self._fetch_ranges)
+        self._heads = Gathered(self._pool(), self._fetch_heads_for_all)
+        self._claims = Gathered(self._pool(), self._fetch_claims)
         self._bulk_slots = asyncio.Semaphore(max(1, self._pool_size // 2))
         try:
             await self._prepare()

@@ -50,8 +50,6 @@ async def test_memory_tasks_and_descriptors_stay_flat(durable, failures):
     async def listen(event):
         await anyio.sleep(0)
 
-    if str(durable).startswith("postgres"):
-        durable += "&pool_size=16"  # The manual asks for this with 1,000 running turns.
     chance, samples, end = random.Random(1), [], anyio.current_time() + SECONDS
     options = {"on_error": failures, "max_idle_sessions": SESSIONS // 2}
     async with StateBus(durable, **options) as bus, StateBus(durable, **options) as other:

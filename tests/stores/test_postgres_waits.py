@@ -103,6 +103,20 @@ async def test_many_locked_sessions_share_one_wait(url):
             assert await store.append(batch) == [None] * 300 + [True]
 
 
+async def test_a_locked_lease_holds_up_none_that_shared_its_request(url):
+    async with store_for(url + "&timeout=60") as store:
+        await store.lease("held", "old", 0.001)
+        await store.lease("released", "old", 60)
+        with uncommitted(url, "SELECT FROM {s}.statebus_leases WHERE id = 'held' FOR UPDATE"):
+            waiting = asyncio.create_task(store.lease("held", "new", 60))
+            with anyio.fail_after(30):
+                others = store.lease("free", "new", 60), store.release("released", "old")
+                assert await asyncio.gather(*others) == [True, None]
+            assert await store.leased(["free", "released"]) == {"free"}
+            assert not waiting.done()
+        assert await waiting
+
+
 async def test_calls_that_meet_a_lock_wait_without_holding_a_connection(url):
     async with store_for(url + "&pool_size=1&timeout=60") as store:
         await store.append([adding("held"), adding("idle")])
@@ -219,7 +233,7 @@ async def test_a_silent_host_is_passed_over_and_then_tried_last(url):
     with socket.create_server((HOST, 0)) as silent:
         both = url.replace("@", f"@{HOST}:{silent.getsockname()[1]},")
         async with store_for(both + "&timeout=2&connect_timeout=10") as store:
-            assert all(await asyncio.gather(*(store.lease(id, "owner", 60) for id in "abcd")))
+            assert await asyncio.gather(*map(store.describe, "abcd")) == [None] * 4
             assert await store.append([adding("s")]) == [True]
         silent.setblocking(False)
         silent.accept()[0].close()

@@ -182,6 +182,28 @@ async def test_a_release_overtakes_no_cancelled_lease(server):
         assert all([await store.lease(f"s{n}", "second", 60) for n in range(30)])
 
 
+async def test_a_release_waits_for_the_shared_request_that_holds_its_lease(server, monkeypatch):
+    async with store_for(server.url()) as store:
+        fetch, sent, go_on = store._claims._fetch, anyio.Event(), anyio.Event()
+
+        async def slow_at_first(link, claims):
+            if not sent.is_set():
+                sent.set()
+                await go_on.wait()
+            return await fetch(link, claims)
+
+        monkeypatch.setattr(store._claims, "_fetch", slow_at_first)
+        kept, cancelled = (asyncio.create_task(store.lease(id, "first", 60)) for id in "ab")
+        await sent.wait()
+        cancelled.cancel()
+        release = asyncio.create_task(store.release("b", "first"))
+        assert await store.lease("c", "first", 60)
+        assert not (await asyncio.wait([release], timeout=0.2))[0]
+        go_on.set()
+        await asyncio.gather(kept, release)
+        assert await store.leased(["a", "b", "c"]) == {"a", "c"}
+
+
 @pytest.mark.parametrize("removal", ["delete", "expire"])
 async def test_removal_leaves_no_row_or_key(server, removal):
     url = server.url()

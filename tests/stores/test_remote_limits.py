@@ -5,7 +5,7 @@ import asyncio
 import anyio
 import pytest
 
-from statebus.errors import StoreError, StoreUnavailableError
+from statebus.errors import InvalidValueError, StoreError, StoreUnavailableError
 from statebus.stores import store_for
 from statebus.stores._base import PAGE_BYTES
 from statebus.testing.contract._support import records
@@ -23,6 +23,17 @@ def anyio_backend():
 @pytest.fixture(params=["postgres", "redis"])
 def server(request):
     return request.getfixturevalue(f"{request.param}_server")
+
+
+def count_requests(store, monkeypatch):
+    requests, start = [], store._pool().start
+
+    def counting(request, **options):
+        requests.append(request)
+        return start(request, **options)
+
+    monkeypatch.setattr(store._pool(), "start", counting)
+    return requests
 
 
 async def test_a_record_of_128_mib_comes_back(server):
@@ -67,20 +78,42 @@ async def test_reads_that_share_a_request_share_its_size_limit(server, monkeypat
 
 
 async def test_a_crowd_that_asks_for_heads_shares_requests(server, monkeypatch):
-    ids, requests = [f"s{n}" for n in range(64)], []
+    ids = [f"s{n}" for n in range(64)]
     async with store_for(server.url()) as store:
         await store.append([adding(id, 0, *[b"x"] * (n + 1)) for n, id in enumerate(ids)])
-        start = store._pool().start
-
-        def counting(request, **options):
-            requests.append(request)
-            return start(request, **options)
-
-        monkeypatch.setattr(store._pool(), "start", counting)
+        requests = count_requests(store, monkeypatch)
         found = await asyncio.gather(*(store.heads([id, "absent"]) for id in ids))
     seqs = [{id: head.seq for id, head in heads.items()} for heads in found]
     assert seqs == [{id: n + 1} for n, id in enumerate(ids)]
     assert len(requests) == 2
+
+
+async def test_leases_share_requests_and_each_gets_its_own_answer(server, monkeypatch):
+    def ids(kind):
+        return [f"{kind} {n}" for n in range(16)]
+
+    async with store_for(server.url()) as store:
+        for id in ids("renewed") + ids("released"):
+            await store.lease(id, "mine", 60)
+        for id in ids("refused") + ids("kept"):
+            await store.lease(id, "theirs", 60)
+        requests, calls = count_requests(store, monkeypatch), []
+        for n in range(16):
+            calls += (store.lease(f"{kind} {n}", "mine", 60) for kind in ("new", "refused"))
+            calls += (store.lease(f"{kind} {n}", "mine", 0.001) for kind in ("renewed", "brief"))
+            calls += (store.release(f"{kind} {n}", "mine") for kind in ("released", "kept"))
+        assert await asyncio.gather(*calls) == [True, False, True, True, None, None] * 16
+        assert len(requests) == 3
+        await anyio.sleep(0.05)
+        held = ids("new") + ids("refused") + ids("kept")
+        assert await store.leased(held + ids("renewed") + ids("brief") + ids("released")) == {*held}
+
+
+async def test_a_lease_that_is_refused_as_invalid_fails_alone(server):
+    async with store_for(server.url()) as store:
+        calls = (store.lease(id, "owner", 60) for id in ("before", "\ud800", "after"))
+        before, error, after = await asyncio.gather(*calls, return_exceptions=True)
+    assert (before, type(error), after) == (True, InvalidValueError, True)
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -96,6 +129,7 @@ async def test_a_store_has_at_most_three_connections_more_than_its_pool_size(ser
                     *(store.append([adding(id)]) for id in ids),
                     *(store.lease(id, "owner", 60) for id in ids),
                     *(store.read(id, 0, 1) for id in ids),
+                    *(store.describe(id) for id in ids),
                 )
                 assert proxy.connections == size + 3
                 tasks.cancel_scope.cancel()

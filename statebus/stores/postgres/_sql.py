@@ -45,13 +45,22 @@ SELECT key, %b FROM {{s}}.statebus_sessions
 WHERE id = %s AND log_id = %s AND {_IMPATIENT} FOR KEY SHARE
 ON CONFLICT (session) DO UPDATE SET data = excluded.data
 """
-LEASE = f"""
+# A statement may change a row only once, so no id may repeat. It returns the ids that it grants.
+CLAIM = f"""
+WITH asked AS (
+    SELECT a->>0 AS id, a->>1 AS owner, (a->>2)::float8 AS seconds
+    FROM json_array_elements(%s::json) AS a WHERE {_IMPATIENT}
+), released AS (
+    DELETE FROM {{s}}.statebus_leases
+    WHERE id = ANY (ARRAY (SELECT id FROM asked WHERE seconds IS NULL))
+        AND (id, owner) IN (SELECT id, owner FROM asked)
+)
 INSERT INTO {{s}}.statebus_leases AS held
-SELECT %s, %s, now() + make_interval(secs => %s) WHERE {_IMPATIENT}
+SELECT id, owner, now() + make_interval(secs => seconds) FROM asked
+WHERE seconds IS NOT NULL ORDER BY id COLLATE "C"
 ON CONFLICT (id) DO UPDATE SET owner = excluded.owner, until = excluded.until
-WHERE held.owner = excluded.owner OR held.until <= now() RETURNING true
+WHERE held.owner = excluded.owner OR held.until <= now() RETURNING id
 """
-RELEASE = f"DELETE FROM {{s}}.statebus_leases WHERE id = %s AND owner = %s AND {_IMPATIENT}"
 LEASED = """
 SELECT id FROM {s}.statebus_leases
 WHERE id = ANY (ARRAY (SELECT json_array_elements_text(%s::json))) AND until > now()

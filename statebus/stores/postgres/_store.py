@@ -13,7 +13,7 @@ from statebus.stores._common import HIGHEST, parse_position
 from statebus.stores._content import Rewrite
 from statebus.stores._damage import checked_listing
 from statebus.stores._database import Database
-from statebus.stores._gather import Range
+from statebus.stores._gather import Claim, Range
 from statebus.stores._packs import Pack
 from statebus.stores._remote_packs import Layout, NewPack, Outcome
 from statebus.stores._rows import as_json
@@ -200,12 +200,20 @@ class PostgresStore(PostgresContent):
     async def write_checkpoint(self, session_id: str, log_id: str, data: bytes) -> None:
         await self._fetch(_sql.WRITE_CHECKPOINT, data, session_id, log_id)
 
-    async def lease(self, session_id: str, owner: str, seconds: float) -> bool:
-        order = (session_id, owner)
-        return bool(await self._fetch(_sql.LEASE, session_id, owner, float(seconds), order=order))
+    async def _fetch_claims(self, link: PostgresLink, claims: Sequence[Claim]) -> list[bool | None]:
+        """Answer None to all if a row is locked, and to each but the first for one session."""
+        firsts = {claim[0]: claim for claim in reversed(claims)}
+        params = [as_json(list(firsts.values()))]
+        rows = await link.fetch_unless_locked(self._statement(_sql.CLAIM), params)
+        if rows is None:
+            return [None] * len(claims)
+        return [(one[0],) in rows if firsts[one[0]] is one else None for one in claims]
 
-    async def release(self, session_id: str, owner: str) -> None:
-        await self._fetch(_sql.RELEASE, session_id, owner, order=(session_id, owner))
+    async def _claim(self, claim: Claim) -> bool:
+        granted = await super()._claim(claim)
+        if granted is None:
+            granted = await self._fetch(_sql.CLAIM, as_json([claim]), order=claim[:2])
+        return bool(granted)
 
     async def leased(self, session_ids: Collection[str]) -> set[str]:
         return {id for (id,) in await self._fetch(_sql.LEASED, as_json(list(session_ids)))}

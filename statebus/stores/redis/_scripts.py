@@ -331,11 +331,17 @@ local at = stem(ARGV[2])
 if call('HGET', at .. 'head', 'log_id') == ARGV[3] then call('SET', at .. 'checkpoint', ARGV[4]) end
 """)
 
-LEASE = script("""
-local key = stem(ARGV[2]) .. 'lease'
-if (call('GET', key) or ARGV[3]) ~= ARGV[3] then return 0 end
-if ARGV[4] == '0' then call('DEL', key) else call('SET', key, ARGV[3], 'PX', ARGV[4]) end
-return 1
+CLAIM = script("""
+local function claim(key, owner, millis)
+  if (call('GET', key) or owner) ~= owner then return 0 end
+  if millis == '0' then call('DEL', key) else call('SET', key, owner, 'PX', millis) end
+  return 1
+end
+local granted = {}
+for i = 2, #ARGV, 3 do
+  granted[#granted + 1] = claim(stem(ARGV[i]) .. 'lease', ARGV[i + 1], ARGV[i + 2])
+end
+return granted
 """)
 
 LEASED = script("""

@@ -5,7 +5,7 @@ import math
 import re
 import secrets
 import struct
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from statebus.errors import CorruptLogError, SetupError, StoreError
@@ -13,7 +13,7 @@ from statebus.stores._base import PAGE_BYTES, Append, Head, Listing, Page
 from statebus.stores._common import HIGHEST, parse_position
 from statebus.stores._content import Rewrite
 from statebus.stores._damage import checked_listing, damaged_head
-from statebus.stores._gather import Range
+from statebus.stores._gather import Claim, Range
 from statebus.stores._packs import Pack
 from statebus.stores._pool import Pool
 from statebus.stores._remote import RECORDS_AT_ONCE, SESSIONS_AT_ONCE
@@ -69,17 +69,9 @@ class RedisStore(RedisContent):
     def __repr__(self) -> str:
         return f"RedisStore({str(self._server.url)!r}, prefix={self._prefix!r})"
 
-    async def _run(
-        self,
-        script: Script,
-        *args: Argument,
-        commits: bool = False,
-        order: Hashable = None,
-    ) -> Any:
+    async def _run(self, script: Script, *args: Argument, commits: bool = False) -> Any:
         return await self._pool(commits).run(
-            lambda link: link.evaluate(script, self._keys, (self._channel, *args)),
-            commits=commits,
-            order=order,
+            lambda link: link.evaluate(script, self._keys, (self._channel, *args)), commits=commits
         )
 
     async def _fetch_ranges(self, link: RedisLink, ranges: Sequence[Range]) -> list[Any]:
@@ -212,12 +204,11 @@ class RedisStore(RedisContent):
     async def write_checkpoint(self, session_id: str, log_id: str, data: bytes) -> None:
         await self._run(_scripts.WRITE_CHECKPOINT, session_id, log_id, data)
 
-    async def lease(self, session_id: str, owner: str, seconds: float) -> bool:
-        millis, order = max(0, math.ceil(seconds * 1000)), (session_id, owner)
-        return bool(await self._run(_scripts.LEASE, session_id, owner, millis, order=order))
-
-    async def release(self, session_id: str, owner: str) -> None:
-        await self.lease(session_id, owner, 0)
+    async def _fetch_claims(self, link: RedisLink, claims: Sequence[Claim]) -> list[Any]:
+        args: list[Argument] = [self._channel]
+        for session_id, owner, seconds in claims:
+            args += session_id, owner, max(0, math.ceil((seconds or 0) * 1000))
+        return list(await link.evaluate(_scripts.CLAIM, self._keys, args))
 
     async def leased(self, session_ids: Collection[str]) -> set[str]:
         return {id.decode() for id in await self._run(_scripts.LEASED, *session_ids)}
