@@ -1,6 +1,6 @@
 """Letting calls that wait for a connection share one round trip."""
 
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from statebus.errors import StateBusError, StoreUnavailableError
@@ -8,7 +8,7 @@ from statebus.stores._pool import Answer, L, Pool
 
 #: A session id, and the first and last seq that are wanted.
 Range = tuple[str, int, int]
-#: A session id, an owner, and the seconds for which it wants the lease, or None to release it.
+#: A session id, an owner, and how long it wants the lease, or None to release it.
 Claim = tuple[str, str, float | None]
 W = TypeVar("W")
 
@@ -29,17 +29,15 @@ class Gathered(Generic[L, W]):
         self._fetch = fetch
         self._unsent: tuple[list[W], Answer[list[Any]]] | None = None
 
-    async def ask(self, wanted: W, order: Hashable = None) -> Any:
-        """Return what ``fetch`` gave for this call. ``order`` is as for `Pool.run`."""
-        # A call that must follow another goes alone, so that nobody else waits for that one.
-        while not self._pool.is_under_way(order):
+    async def ask(self, wanted: W) -> Any:
+        """Return what ``fetch`` gave for this call."""
+        while True:
             if not self._unsent or len(self._unsent[0]) == _MOST_CALLS or self._unsent[1].done():
                 self._begin()
             assert self._unsent is not None
             calls, answer = self._unsent
             place = len(calls)
             calls.append(wanted)
-            self._pool.make_latest(answer, order)
             try:
                 found = await self._pool.outcome(answer)
             except StateBusError as error:
@@ -48,7 +46,7 @@ class Gathered(Generic[L, W]):
                 break  # The fault may lie with another session.
             if place < len(found):
                 return found[place]
-        return (await self._pool.run(lambda link: self._fetch(link, [wanted]), order=order))[0]
+        return (await self._pool.run(lambda link: self._fetch(link, [wanted])))[0]
 
     def _begin(self) -> None:
         calls: list[W] = []

@@ -11,7 +11,8 @@ sent, and why a connection failed.
 import asyncio
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -89,48 +90,43 @@ class Pool(Generic[L]):
         self._idle: list[L] = []
         self._tasks: dict[asyncio.Task[Any], L | None] = {}
         self._answering: dict[Answer[Any], asyncio.Task[Any]] = {}
+        #: The last work of each order, and the requests that each work has waited for.
         self._latest: dict[Hashable, asyncio.Task[Any]] = {}
+        self._requests_of: dict[asyncio.Task[Any] | None, list[asyncio.Task[Any]]] = {}
         self._closed = False
 
-    async def run(
-        self, request: Callable[[L], Awaitable[T]], *, commits: bool = False, order: Hashable = None
-    ) -> T:
+    async def run(self, request: Callable[[L], Awaitable[T]], *, commits: bool = False) -> T:
         """Make a request, and repeat it once on a new connection if an old one had died.
 
-        One that ``commits`` raises `CommitUnknownError` instead. Requests with the same ``order``
-        reach the server in the order they were made, even if their callers were cancelled.
+        One that ``commits`` raises `CommitUnknownError` instead.
         """
-        return await self.outcome(self.start(request, commits=commits, order=order))
+        return await self.outcome(self.start(request, commits=commits))
 
-    def start(
-        self, request: Callable[[L], Awaitable[T]], *, commits: bool = False, order: Hashable = None
-    ) -> Answer[T]:
+    def start(self, request: Callable[[L], Awaitable[T]], *, commits: bool = False) -> Answer[T]:
         """Begin what `run` does. Any number of callers may wait for its `outcome`."""
-        if self._closed:
-            raise self._closed_error()
-        answer: Answer[T] = asyncio.get_running_loop().create_future()
-        task = asyncio.create_task(self._serve(request, commits, self._latest.get(order), answer))
-        self._tasks[task] = None
-        self._answering[answer] = task
-        task.add_done_callback(lambda _: self._forget(answer))
-        self.make_latest(answer, order)
-        return answer
+        return self._spawn(partial(self._serve, request, commits))
 
-    def is_under_way(self, order: Hashable) -> bool:
-        return order in self._latest
+    async def in_order(self, order: Hashable, work: Callable[[], Awaitable[T]]) -> T:
+        """Do work that makes requests, even if the caller is cancelled.
 
-    def make_latest(self, answer: Answer[Any], order: Hashable) -> None:
-        """Have later requests with this ``order`` wait for one that has no answer yet."""
+        It begins once earlier work with the same ``order``, and all of its requests, have ended.
+        """
 
         def forget(task: asyncio.Task[Any]) -> None:
+            del self._requests_of[task]
             if self._latest.get(order) is task:
                 del self._latest[order]
 
-        if order is not None:
-            self._latest[order] = self._answering[answer]
-            self._latest[order].add_done_callback(forget)
+        answer: Answer[T] = self._spawn(partial(self._work, work, self._latest.get(order)))
+        task = self._latest[order] = self._answering[answer]
+        self._requests_of[task] = []
+        task.add_done_callback(forget)
+        return await self.outcome(answer)
 
     async def outcome(self, answer: Answer[T]) -> T:
+        requests = self._requests_of.get(asyncio.current_task())
+        if requests is not None and answer in self._answering:
+            requests.append(self._answering[answer])
         await asyncio.wait([answer])
         outcome = self._closed_error() if answer.cancelled() else answer.result()
         if isinstance(outcome, StateBusError):
@@ -150,16 +146,38 @@ class Pool(Generic[L]):
                         (task.cancel if link is None else link.sever)()
                 grace = 0.05
 
-    def _forget(self, answer: Answer[Any]) -> None:
-        answer.cancel()
-        del self._tasks[self._answering.pop(answer)]
+    def _spawn(self, serve: Callable[[Answer[T]], Coroutine[Any, Any, None]]) -> Answer[T]:
+        def forget(task: asyncio.Task[Any]) -> None:
+            answer.cancel()
+            del self._tasks[task], self._answering[answer]
+
+        # Work that began before the pool closed may go on through the grace period.
+        if self._closed and asyncio.current_task() not in self._requests_of:
+            raise self._closed_error()
+        answer: Answer[T] = asyncio.get_running_loop().create_future()
+        task = self._answering[answer] = asyncio.create_task(serve(answer))
+        self._tasks[task] = None
+        task.add_done_callback(forget)
+        return answer
+
+    async def _work(
+        self, work: Callable[[], Awaitable[T]], after: asyncio.Task[Any] | None, answer: Answer[T]
+    ) -> None:
+        if after is not None and not (await asyncio.wait([after], timeout=self._server.timeout))[0]:
+            answer.set_result(self._explain(TimeoutError()))
+            await asyncio.wait([after])  # The next work in this order must not overtake it.
+            return
+        try:
+            answer.set_result(await work())
+        except Exception as error:
+            answer.set_result(self._explain(error))
+        # A request that timed out has its answer before it has been ended.
+        for request in self._requests_of[asyncio.current_task()]:
+            if not request.done():
+                await asyncio.wait([request])
 
     async def _serve(
-        self,
-        request: Callable[[L], Awaitable[T]],
-        commits: bool,
-        after: asyncio.Task[Any] | None,
-        answer: Answer[T],
+        self, request: Callable[[L], Awaitable[T]], commits: bool, answer: Answer[T]
     ) -> None:
         def reply(outcome: T | StateBusError) -> None:
             if not answer.done():
@@ -169,9 +187,6 @@ class Pool(Generic[L]):
             reply(self._lost(self._reason(TimeoutError()), commits))
 
         # Errors are made here and raised elsewhere, so that none is chained to a driver's.
-        if after is not None and not (await asyncio.wait([after], timeout=self._server.timeout))[0]:
-            reply(self._explain(TimeoutError()))
-            await asyncio.wait([after])  # The next request in this order must not overtake it.
         may_repeat = self._reconnect and not commits
         while not answer.done():
             try:

@@ -5,6 +5,7 @@ import json
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Generic
 
 from statebus.errors import MisuseError, StoreError, StoreUnavailableError
@@ -121,14 +122,19 @@ class RemoteStore(DurableStore, Generic[L]):
         return [found] * len(wanted)
 
     async def lease(self, session_id: str, owner: str, seconds: float) -> bool:
-        return bool(await self._claim((session_id, owner, float(seconds))))
+        claim = partial(self._claim, (session_id, owner, self._lease_length(seconds)))
+        return bool(await self._pool().in_order((session_id, owner), claim))
 
     async def release(self, session_id: str, owner: str) -> None:
-        await self._claim((session_id, owner, None))
+        claim = partial(self._claim, (session_id, owner, None))
+        await self._pool().in_order((session_id, owner), claim)
+
+    def _lease_length(self, seconds: float) -> float:
+        """Convert to the server's unit before a request is shared, so a bad number fails alone."""
+        return float(seconds)
 
     async def _claim(self, claim: Claim) -> Any:
-        self._check_open()
-        return await self._claims.ask(claim, order=claim[:2])
+        return await self._claims.ask(claim)
 
     @asynccontextmanager
     async def _bulk(self) -> AsyncIterator[None]:

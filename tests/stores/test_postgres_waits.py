@@ -103,11 +103,15 @@ async def test_many_locked_sessions_share_one_wait(url):
             assert await store.append(batch) == [None] * 300 + [True]
 
 
-async def test_a_locked_lease_holds_up_none_that_shared_its_request(url):
+@pytest.mark.parametrize("is_new", [False, True])
+async def test_a_locked_lease_holds_up_none_that_shared_its_request(url, is_new):
+    lock = """INSERT INTO {s}.statebus_leases VALUES ('held', 'other', now())
+    ON CONFLICT (id) DO UPDATE SET owner = 'other'"""
     async with store_for(url + "&timeout=60") as store:
-        await store.lease("held", "old", 0.001)
+        if not is_new:
+            await store.lease("held", "old", 0.001)
         await store.lease("released", "old", 60)
-        with uncommitted(url, "SELECT FROM {s}.statebus_leases WHERE id = 'held' FOR UPDATE"):
+        with uncommitted(url, lock):
             waiting = asyncio.create_task(store.lease("held", "new", 60))
             with anyio.fail_after(30):
                 others = store.lease("free", "new", 60), store.release("released", "old")

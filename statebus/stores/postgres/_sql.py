@@ -45,21 +45,37 @@ SELECT key, %b FROM {{s}}.statebus_sessions
 WHERE id = %s AND log_id = %s AND {_IMPATIENT} FOR KEY SHARE
 ON CONFLICT (session) DO UPDATE SET data = excluded.data
 """
-# A statement may change a row only once, so no id may repeat. It returns the ids that it grants.
+_IF_FREE = """
+ON CONFLICT (id) DO UPDATE SET owner = excluded.owner, until = excluded.until
+WHERE held.owner = excluded.owner OR held.until <= now() RETURNING id
+"""
+LEASE = f"""
+INSERT INTO {{s}}.statebus_leases AS held
+SELECT %s, %s, now() + make_interval(secs => %s) WHERE {_IMPATIENT} {_IF_FREE}
+"""
+RELEASE = f"DELETE FROM {{s}}.statebus_leases WHERE id = %s AND owner = %s AND {_IMPATIENT}"
+# Does both for many ids, none of which may repeat. It returns true for a lease that it grants, and
+# NULL for a row that it skips because it is locked.
 CLAIM = f"""
 WITH asked AS (
     SELECT a->>0 AS id, a->>1 AS owner, (a->>2)::float8 AS seconds
     FROM json_array_elements(%s::json) AS a WHERE {_IMPATIENT}
+), free AS (
+    SELECT id FROM {{s}}.statebus_leases WHERE id = ANY (ARRAY (SELECT id FROM asked))
+    FOR UPDATE SKIP LOCKED
+), locked AS (
+    SELECT id FROM {{s}}.statebus_leases
+    WHERE id = ANY (ARRAY (SELECT id FROM asked)) AND id NOT IN (SELECT id FROM free)
 ), released AS (
-    DELETE FROM {{s}}.statebus_leases
-    WHERE id = ANY (ARRAY (SELECT id FROM asked WHERE seconds IS NULL))
-        AND (id, owner) IN (SELECT id, owner FROM asked)
+    DELETE FROM {{s}}.statebus_leases WHERE id = ANY (ARRAY (SELECT id FROM free))
+        AND (id, owner) IN (SELECT id, owner FROM asked WHERE seconds IS NULL)
+), granted AS (
+    INSERT INTO {{s}}.statebus_leases AS held
+    SELECT id, owner, now() + make_interval(secs => seconds) FROM asked
+    WHERE seconds IS NOT NULL AND id NOT IN (SELECT id FROM locked)
+    ORDER BY id COLLATE "C" {_IF_FREE}
 )
-INSERT INTO {{s}}.statebus_leases AS held
-SELECT id, owner, now() + make_interval(secs => seconds) FROM asked
-WHERE seconds IS NOT NULL ORDER BY id COLLATE "C"
-ON CONFLICT (id) DO UPDATE SET owner = excluded.owner, until = excluded.until
-WHERE held.owner = excluded.owner OR held.until <= now() RETURNING id
+SELECT id, true FROM granted UNION ALL SELECT id, NULL FROM locked
 """
 LEASED = """
 SELECT id FROM {s}.statebus_leases

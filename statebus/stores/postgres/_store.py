@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import re
 import time
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from statebus.errors import SetupError, StoreError, StoreUnavailableError
@@ -83,20 +83,18 @@ class PostgresStore(PostgresContent):
         return {row[0]: row[1:] for row in rows}
 
     async def _fetch_unless_locked(
-        self, template: str, *params: object, commits: bool = False, order: Hashable = None
+        self, template: str, *params: object, commits: bool = False
     ) -> list[Row] | None:
         sql = self._statement(template)
         return await self._pool(commits).run(
-            lambda link: link.fetch_unless_locked(sql, params or None), commits=commits, order=order
+            lambda link: link.fetch_unless_locked(sql, params or None), commits=commits
         )
 
-    async def _fetch(
-        self, template: str, *params: object, commits: bool = False, order: Hashable = None
-    ) -> list[Row]:
+    async def _fetch(self, template: str, *params: object, commits: bool = False) -> list[Row]:
         """Run a statement. If it meets a lock, wait without a connection, and try it again."""
         deadline, delay = time.monotonic() + self._server.timeout, 0.01
         while True:
-            rows = await self._fetch_unless_locked(template, *params, commits=commits, order=order)
+            rows = await self._fetch_unless_locked(template, *params, commits=commits)
             if rows is not None:
                 return rows
             if time.monotonic() + delay >= deadline:
@@ -201,19 +199,19 @@ class PostgresStore(PostgresContent):
         await self._fetch(_sql.WRITE_CHECKPOINT, data, session_id, log_id)
 
     async def _fetch_claims(self, link: PostgresLink, claims: Sequence[Claim]) -> list[bool | None]:
-        """Answer None to all if a row is locked, and to each but the first for one session."""
+        """Answer None to a claim that meets a lock, or that is not the first for its session."""
         firsts = {claim[0]: claim for claim in reversed(claims)}
         params = [as_json(list(firsts.values()))]
         rows = await link.fetch_unless_locked(self._statement(_sql.CLAIM), params)
-        if rows is None:
-            return [None] * len(claims)
-        return [(one[0],) in rows if firsts[one[0]] is one else None for one in claims]
+        granted = dict.fromkeys(firsts) if rows is None else dict(rows)
+        return [granted.get(one[0], False) if firsts[one[0]] is one else None for one in claims]
 
     async def _claim(self, claim: Claim) -> bool:
-        granted = await super()._claim(claim)
-        if granted is None:
-            granted = await self._fetch(_sql.CLAIM, as_json([claim]), order=claim[:2])
-        return bool(granted)
+        if (granted := await super()._claim(claim)) is not None:
+            return bool(granted)
+        if claim[2] is None:
+            return bool(await self._fetch(_sql.RELEASE, *claim[:2]))
+        return bool(await self._fetch(_sql.LEASE, *claim))
 
     async def leased(self, session_ids: Collection[str]) -> set[str]:
         return {id for (id,) in await self._fetch(_sql.LEASED, as_json(list(session_ids)))}

@@ -204,10 +204,13 @@ class RedisStore(RedisContent):
     async def write_checkpoint(self, session_id: str, log_id: str, data: bytes) -> None:
         await self._run(_scripts.WRITE_CHECKPOINT, session_id, log_id, data)
 
+    def _lease_length(self, seconds: float) -> float:
+        return max(0, math.ceil(seconds * 1000))
+
     async def _fetch_claims(self, link: RedisLink, claims: Sequence[Claim]) -> list[Any]:
         args: list[Argument] = [self._channel]
-        for session_id, owner, seconds in claims:
-            args += session_id, owner, max(0, math.ceil((seconds or 0) * 1000))
+        for session_id, owner, millis in claims:
+            args += session_id, owner, millis or 0
         return list(await link.evaluate(_scripts.CLAIM, self._keys, args))
 
     async def leased(self, session_ids: Collection[str]) -> set[str]:
