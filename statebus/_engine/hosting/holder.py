@@ -49,6 +49,7 @@ class Holder:
         self._error: BaseException | None = None
         self._lock = threading.Lock()
         self._orders: deque[Order] = deque()
+        self._under_way: set[Pending[Any]] = set()
         #: What to call for the next order while the job is waiting, and why none is taken any more.
         self._wake: Callable[[], None] | None = None
         self._refusal: BaseException | None = None
@@ -127,7 +128,11 @@ class Holder:
                 tasks.start_soon(self._watch)
                 with self._grace:
                     self.opened._succeed(turn._core.frozen(self.root))
-                    await self._obey()
+                    try:
+                        await self._obey()
+                    finally:
+                        for pending in self._under_way:
+                            pending._fail(TurnLostError("the run ended in the middle of this call"))
                 self.closing = True
                 with anyio.move_on_after(GRACE, shield=True):
                     await self.replies.end_all()
@@ -148,13 +153,19 @@ class Holder:
                 work, pending, rest = self._orders.popleft()
                 if pending is None:
                     await work()
-                elif rest is None:
-                    await pending._fulfil(work)
+                    continue
+                self._under_way.add(pending)
+                if rest is None:
+                    await self._finish(pending, work)
                 else:
                     first = Pending[Any]()
                     await first._fulfil(work)
-                    tasks.start_soon(pending._fulfil, _going_on(first, rest))
+                    tasks.start_soon(self._finish, pending, _going_on(first, rest))
             self._end_waits()
+
+    async def _finish(self, pending: Pending[T], work: Callable[[], Awaitable[T]]) -> None:
+        await pending._fulfil(work)
+        self._under_way.remove(pending)
 
     async def _next_order(self, core: Core, has_come: Callable[[], object]) -> None:
         woken = anyio.Event()

@@ -64,8 +64,6 @@ class Pending(Generic[T]):
             self._succeed(await work())
         except Exception as error:
             self._fail(error)
-        finally:
-            self._fail(MisuseError("the bus or the run closed while this call was under way"))
 
     def __del__(self) -> None:
         error = self._future.exception() if self.done() and not self._is_wanted else None
@@ -82,10 +80,16 @@ def hand_over(
     """
     pending, context = Pending[T](), contextvars.copy_context()
 
+    async def fulfil(core: Core) -> None:
+        try:
+            await pending._fulfil(lambda: work(core))
+        finally:
+            pending._fail(MisuseError("the bus closed while this call was under way"))
+
     async def start(core: Core) -> None:
         try:
             core.lifetime.check()
-            core.tasks.start(pending._fulfil, lambda: work(core), inherit=True)
+            core.tasks.start(fulfil, core, inherit=True)
         except MisuseError as error:
             pending._fail(error)
 

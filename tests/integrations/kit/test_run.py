@@ -122,6 +122,39 @@ async def test_a_stopped_run_that_is_never_closed_lets_the_session_go(link, bus,
     await run.close()
 
 
+@pytest.mark.embedded
+async def test_calls_that_outlast_a_stopped_run_all_lose_the_turn(link, bus, monkeypatch):
+    monkeypatch.setattr(holder, "GRACE", 0.05)
+    run = link.run("a")
+    await run.open()
+    under_way = run.call(lambda turn: anyio.sleep_forever())
+    queued = run.update(lambda state: state.set_variable("late", True))
+    await bus.session("a").cancel()
+    for call in (under_way, queued):
+        with pytest.raises(TurnLostError):
+            await call
+    await run.close()
+
+
+@pytest.mark.embedded
+async def test_a_tool_whose_start_outlasts_a_stopped_run_gets_an_answer(link, bus, monkeypatch):
+    async def stall(*_):
+        await anyio.sleep_forever()
+
+    monkeypatch.setattr(holder, "GRACE", 0.05)
+    run = link.run("a")
+    await run.open()
+    monkeypatch.setattr(run._holder.turn._writer, "store", stall)
+    started = run.start_tool("c1")
+    await bus.session("a").cancel()
+    with anyio.fail_after(10):
+        while not started.done():
+            await anyio.sleep(0.01)
+    with pytest.raises(TurnLostError):
+        await started
+    await run.close()
+
+
 async def test_a_reply_ends_with_the_given_message_and_a_record_in_one_commit(link, bus):
     session = bus.session("a")
     async with link.run("a") as run:
