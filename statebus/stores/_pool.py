@@ -155,7 +155,8 @@ class Pool(Generic[L]):
         if self._closed and asyncio.current_task() not in self._requests_of:
             raise self._closed_error()
         answer: Answer[T] = asyncio.get_running_loop().create_future()
-        task = self._answering[answer] = asyncio.create_task(serve(answer))
+        # An eager task factory would send a shared request before any call had joined it.
+        task = self._answering[answer] = asyncio.Task(serve(answer))
         self._tasks[task] = None
         task.add_done_callback(forget)
         return answer

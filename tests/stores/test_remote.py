@@ -173,6 +173,20 @@ async def test_cancelling_and_closing_do_not_wait_for_a_silent_server(server, pr
     await until(lambda: not proxy.connections)
 
 
+async def test_shared_requests_work_where_tasks_start_eagerly(server):
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(getattr(asyncio, "eager_task_factory", None))  # New in Python 3.12.
+    try:
+        async with store_for(server.url()) as store, asyncio.timeout(30):
+            await store.append([adding("s")])
+            assert await store.lease("s", "owner", 60)
+            assert (await store.read("s", 0, 9)).seq == (await store.heads(["s"]))["s"].seq == 1
+            await store.release("s", "owner")
+            assert not await store.leased(["s"])
+    finally:
+        loop.set_task_factory(None)
+
+
 async def test_a_release_overtakes_no_cancelled_lease(server):
     async with store_for(server.url()) as store:
         for n in range(30):
