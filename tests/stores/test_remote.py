@@ -244,6 +244,27 @@ async def test_a_release_waits_for_the_shared_request_that_holds_its_lease(serve
         assert await store.leased(["a", "b", "c"]) == {"a", "c"}
 
 
+async def test_a_release_waits_until_a_lease_that_timed_out_has_ended(server, monkeypatch):
+    async with store_for(server.url() + "&timeout=2") as store:
+        fetch, sent, go_on = store._claims._fetch, [], anyio.Event()
+
+        async def slow_to_end(link, claims):
+            sent.append(claims)
+            await go_on.wait()
+            return await fetch(link, claims)
+
+        monkeypatch.setattr(store._claims, "_fetch", slow_to_end)
+        with pytest.raises(StoreUnavailableError, match="no answer"):
+            await store.lease("s", "owner", 60)
+        release = asyncio.create_task(store.release("s", "owner"))
+        await asyncio.wait([release], timeout=0.2)
+        sent_meanwhile = len(sent)
+        go_on.set()
+        await release
+        assert sent_meanwhile == 1
+        assert not await store.leased(["s"])
+
+
 @pytest.mark.parametrize("removal", ["delete", "expire"])
 async def test_removal_leaves_no_row_or_key(server, removal):
     url = server.url()

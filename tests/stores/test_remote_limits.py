@@ -5,7 +5,7 @@ import asyncio
 import anyio
 import pytest
 
-from statebus.errors import StoreError, StoreUnavailableError
+from statebus.errors import InvalidValueError, StoreError, StoreUnavailableError
 from statebus.stores import store_for
 from statebus.stores._base import PAGE_BYTES
 from statebus.testing.contract._support import records
@@ -109,14 +109,21 @@ async def test_leases_share_requests_and_each_gets_its_own_answer(server, monkey
         assert await store.leased(held + ids("renewed") + ids("brief") + ids("released")) == {*held}
 
 
-@pytest.mark.parametrize(("id", "seconds"), [("\ud800", 60), ("bad", 1e18), ("bad", float("inf"))])
-async def test_a_lease_that_is_refused_fails_alone(server, id, seconds):
+@pytest.mark.parametrize(
+    ("id", "seconds", "kinds"),
+    [
+        ("\ud800", 60, [InvalidValueError]),
+        ("bad", 1e18, [StoreError]),
+        ("bad", float("inf"), [StoreError, OverflowError]),  # On PostgreSQL, and on Redis.
+    ],
+)
+async def test_a_lease_that_is_refused_fails_alone(server, id, seconds, kinds):
     async with store_for(server.url()) as store:
         asked = ("before", 60), (id, seconds), ("after", 60)
         calls = (store.lease(id, "owner", seconds) for id, seconds in asked)
         before, error, after = await asyncio.gather(*calls, return_exceptions=True)
     assert before is after is True
-    assert isinstance(error, Exception) and not isinstance(error, StoreUnavailableError)
+    assert type(error) in kinds
 
 
 @pytest.mark.parametrize("size", [1, 3])
