@@ -9,6 +9,7 @@ from redis.crc import key_slot
 from statebus import StateBus
 from statebus.errors import CorruptLogError, StoreError
 from statebus.stores import Rewrite, store_for
+from statebus.stores.redis import RedisStore
 from statebus.testing.contract._support import listening, records
 from tests.conftest import ROOT
 from tests.servers import HOST, PASSWORD, Proxy, Redis, free_port, program
@@ -273,3 +274,14 @@ async def test_a_certificate_must_name_the_host_unless_the_url_says_otherwise():
             async with StateBus(f"{url}&{option}") as bus:
                 await bus.session("s").set_variable("n", n)
                 assert (await bus.session("s").snapshot()).seq == n + 1
+
+
+async def test_a_release_goes_through_a_subclasss_own_lease(redis_server):
+    class Tagged(RedisStore):
+        async def lease(self, session_id, owner, seconds):
+            return await super().lease(session_id, f"host/{owner}", seconds)
+
+    async with Tagged(redis_server.url()) as store:
+        assert await store.lease("s", "owner", 60)
+        await store.release("s", "owner")
+        assert not await store.leased(["s"])

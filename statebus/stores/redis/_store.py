@@ -204,6 +204,9 @@ class RedisStore(RedisContent):
     async def write_checkpoint(self, session_id: str, log_id: str, data: bytes) -> None:
         await self._run(_scripts.WRITE_CHECKPOINT, session_id, log_id, data)
 
+    async def release(self, session_id: str, owner: str) -> None:
+        await self.lease(session_id, owner, 0)  # A subclass's own lease() may count on this.
+
     def _lease_length(self, seconds: float) -> float:
         return max(0, math.ceil(seconds * 1000))
 
