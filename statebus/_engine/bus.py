@@ -105,6 +105,8 @@ class StateBus:
         self._core.reaper = Reaper(self._core)
         self._live_pages = LivePages(self._core)
         self._started: list[tuple[Plugin, list[Subscription]]] = []
+        #: While a plugin starts, the durable subscriptions that are to end before it stops.
+        self._starting: list[Subscription] | None = None
 
     def session(self, session_id: str) -> Session:
         """Return a cheap handle. Nothing exists until it is written to."""
@@ -216,7 +218,10 @@ class StateBus:
                 raise InvalidValueError(
                     "durable= needs an async handler, and takes neither session_id= nor buffer="
                 )
-            return self._core.durables.add(spec._replace(name=durable))
+            subscription = self._core.durables.add(spec._replace(name=durable))
+            if self._starting is not None:
+                self._starting.append(subscription)
+            return subscription
         if spec != Spec("", handler, classes, concurrency):
             raise InvalidValueError("start=, batch=, retries= and backoff= need durable=")
         if not is_async(handler):
@@ -325,8 +330,15 @@ class StateBus:
 
     async def _start(self, plugin: Plugin) -> None:
         plugin.bus = self
-        await call_hook(plugin.start)
-        subscriptions: list[Subscription] = []
+        subscriptions = self._starting = []
+        try:
+            await call_hook(plugin.start)
+        except BaseException:
+            for subscription in subscriptions:
+                subscription.close()
+            raise
+        finally:
+            self._starting = None
         self._started.append((plugin, subscriptions))
         for handler, (types, options) in handlers_of(plugin):
             subscriptions.append(self.subscribe(handler, *types, **options))

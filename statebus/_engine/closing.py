@@ -109,9 +109,7 @@ async def _stop_plugin(plugin: Plugin, subscriptions: Sequence[Subscription], co
         with anyio.move_on_after(_LAST_CALL):
             await core.durables.drain()
     finally:
-        for subscription in subscriptions:
-            subscription.close()
-        await core.durables.stop(lambda worker: worker.queue.stopping, _LAST_CALL)
+        await _unsubscribe(core, subscriptions)
         try:
             with anyio.move_on_after(core.options.close_timeout) as deadline:
                 await call_hook(plugin.stop)
@@ -119,6 +117,18 @@ async def _stop_plugin(plugin: Plugin, subscriptions: Sequence[Subscription], co
                 raise SubscriberTimeoutError(f"{name_of(plugin.stop)} missed the closing deadline")
         except Exception as error:
             core.publisher.report(error, None, plugin.stop)
+
+
+async def _unsubscribe(core: Core, subscriptions: Sequence[Subscription]) -> None:
+    """Wait for the handlers that are running, since `stop` may close what they use."""
+    before = set(core.publisher.mailboxes)
+    for subscription in subscriptions:
+        subscription.close()
+    jobs = [job for box in before.difference(core.publisher.mailboxes) for job in box.workers]
+    await core.durables.stop(lambda worker: worker.queue.stopping, _LAST_CALL)
+    with anyio.move_on_after(_LAST_CALL):
+        for job in jobs:
+            await job.done.wait()
 
 
 async def _stop_durables(core: Core) -> None:

@@ -41,6 +41,11 @@ class Diary(Plugin):
         self.lines.append(f"{self.label} hears {event.seq}")
 
 
+class Farewell(Plugin):
+    async def stop(self):
+        await self.bus.session("s").update(increment)
+
+
 async def test_a_plugin_writes_variables_and_events_of_its_own(target):
     titler, heard = Titler(), []
     async with StateBus(target, plugins=[titler]) as bus:
@@ -61,15 +66,67 @@ async def test_hooks_surround_the_events_and_stop_in_reverse():
 
 
 async def test_a_stop_hook_may_write_and_no_plugin_hears_anything_after_its_own(target):
-    class Farewell(Plugin):
-        async def stop(self):
-            await self.bus.session("s").update(increment)
-
     lines = []
     async with StateBus(target, plugins=[Diary("a", lines), Farewell(), Diary("b", lines)]):
         pass
     assert (await reopened(target)).seq == 1
     assert lines == ["a starts", "b starts", "b stops", "a hears 1", "a stops"]
+
+
+class Client(Plugin):
+    """Its handler uses something that `stop` closes, and is still busy when its events end."""
+
+    def __init__(self):
+        self.lines = []
+
+    async def use(self, event):
+        while self.bus.stats().subscribers:
+            await anyio.sleep(0.005)
+        await anyio.sleep(0.01)
+        self.lines.append("used")
+
+    async def stop(self):
+        self.lines.append("closed")
+
+
+class MarkedClient(Client):
+    @on()
+    async def hear(self, event):
+        await self.use(event)
+
+
+class DurableClient(Client):
+    @on(durable=True)
+    async def hear(self, event):
+        await self.use(event)
+
+
+class SubscribingClient(Client):
+    async def start(self):
+        self.bus.subscribe(self.use, durable="client")
+
+
+@pytest.mark.parametrize("kind", [MarkedClient, DurableClient, SubscribingClient])
+async def test_a_plugin_stops_only_once_its_handler_has_returned(target, kind):
+    async with StateBus(target, plugins=[client := kind(), Farewell()]):
+        pass
+    assert client.lines == ["used", "closed"]
+
+
+async def test_a_plugin_that_fails_to_start_hears_nothing_more(target):
+    class Broken(Plugin):
+        async def start(self):
+            self.bus.subscribe(self.hear, durable="broken")
+            raise KeyError("mine")
+
+        async def hear(self, event):
+            heard.append(event)
+
+    heard = []
+    with pytest.raises(KeyError, match="mine"):
+        async with StateBus(target, plugins=[Farewell(), Broken()]):
+            pass
+    assert (heard, (await reopened(target)).seq) == ([], 1)
 
 
 async def test_a_start_that_fails_stops_the_earlier_plugins_and_closes_the_store():

@@ -124,7 +124,7 @@ class Catalog(Plugin):
         self._name = self.name if is_in_store else f"{self.name}.{os.urandom(6).hex()}"
         try:
             await self._prepare()
-            self._subscription = self.bus.subscribe(
+            self.bus.subscribe(
                 self._hear,
                 *(Event, ContentErased, SessionRemoved),
                 durable=self._name,
@@ -138,7 +138,6 @@ class Catalog(Plugin):
 
     async def stop(self) -> None:
         database, self._open = self._sql.database, None
-        self._subscription.close()
         await database.close()
         if isinstance(database, Scratch):
             with suppress(NotFoundError):

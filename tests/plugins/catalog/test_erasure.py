@@ -6,6 +6,7 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
+import anyio
 import pytest
 
 from statebus import Message, ToolUseBlock
@@ -101,15 +102,24 @@ async def test_an_id_that_is_used_again_keeps_its_new_text(target, place):
 
 
 async def test_a_catalog_that_is_behind_finds_nothing_erased_or_deleted(target, place):
-    catalog = Catalog(place)
+    class Held(Catalog):
+        gate = None
+
+        async def _hear(self, events):
+            if self.gate:
+                await self.gate.wait()
+            await super()._hear(events)
+
+    catalog = Held(place)
     async with running(target, catalog, catch_up_timeout=0.01) as bus:
         for id in "kept", "erased", "deleted":
             await bus.session(id).add_message(Message.user(SECRET, id=id))
         await bus.drain()
-        catalog._subscription.close()
+        catalog.gate = anyio.Event()
         await bus.session("erased").erase("erased")
         await bus.session("deleted").delete()
         assert [hit.message_id for hit in await catalog.search(SECRET, limit=1)] == ["kept"]
+        catalog.gate.set()
 
 
 async def test_a_failure_before_the_index_is_clean_is_made_up_for(tmp_path, monkeypatch):

@@ -86,6 +86,25 @@ async def test_workers_that_start_together_make_one_catalog(durable, place):
         assert len(await bus.subscribers()) == 1
 
 
+async def test_a_worker_closes_cleanly_while_another_keeps_writing(durable, place):
+    async def write(session):
+        while not enough.is_set():
+            await session.add_message(answer("x", (1, 0)))
+            written.append(session.id)
+            await anyio.sleep(0.005)
+
+    enough, written = anyio.Event(), []
+    async with StateBus(durable) as other, anyio.create_task_group() as tasks:
+        for n in range(4):
+            tasks.start_soon(write, other.session(f"s{n}"))
+        for _ in range(3):
+            async with running(durable, Catalog(place), close_timeout=0.2):
+                await anyio.sleep(0.1)
+        enough.set()
+    async with running(durable, catalog := Catalog(place)):
+        assert await spent(catalog) == {(): len(written)}
+
+
 async def test_repeats_gaps_and_races_between_feeders_change_nothing(durable, place):
     async with running(durable, Catalog(place)):
         pass
