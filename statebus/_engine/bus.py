@@ -105,8 +105,6 @@ class StateBus:
         self._core.reaper = Reaper(self._core)
         self._live_pages = LivePages(self._core)
         self._started: list[tuple[Plugin, list[Subscription]]] = []
-        #: While a plugin starts, the durable subscriptions that are to end before it stops.
-        self._starting: list[Subscription] | None = None
 
     def session(self, session_id: str) -> Session:
         """Return a cheap handle. Nothing exists until it is written to."""
@@ -218,10 +216,7 @@ class StateBus:
                 raise InvalidValueError(
                     "durable= needs an async handler, and takes neither session_id= nor buffer="
                 )
-            subscription = self._core.durables.add(spec._replace(name=durable))
-            if self._starting is not None:
-                self._starting.append(subscription)
-            return subscription
+            return self._core.durables.add(spec._replace(name=durable))
         if spec != Spec("", handler, classes, concurrency):
             raise InvalidValueError("start=, batch=, retries= and backoff= need durable=")
         if not is_async(handler):
@@ -308,7 +303,7 @@ class StateBus:
         core.lifetime.begin()
         core.tasks.start(sweep_cache, core)
         if core.options.ttl is not None:
-            core.tasks.start(Expiry(core, core.options.ttl).run)
+            core.sweeps.append(core.tasks.start(Expiry(core, core.options.ttl).run))
         try:
             if core.options.max_age is not None:
                 check_can_rewrite(core.store)
@@ -320,6 +315,7 @@ class StateBus:
             for runs in core.workers:  # Only now, so that every plugin hears what they write.
                 runs.begin()
         except BaseException:
+            core.durables.stop()  # One of them may belong to a plugin that did not start.
             await self.__aexit__()
             raise
         return self
@@ -330,15 +326,8 @@ class StateBus:
 
     async def _start(self, plugin: Plugin) -> None:
         plugin.bus = self
-        subscriptions = self._starting = []
-        try:
-            await call_hook(plugin.start)
-        except BaseException:
-            for subscription in subscriptions:
-                subscription.close()
-            raise
-        finally:
-            self._starting = None
+        await call_hook(plugin.start)
+        subscriptions: list[Subscription] = []
         self._started.append((plugin, subscriptions))
         for handler, (types, options) in handlers_of(plugin):
             subscriptions.append(self.subscribe(handler, *types, **options))

@@ -23,13 +23,14 @@ async def close(core: Core, plugins: Sequence[tuple[Plugin, Sequence[Subscriptio
     That error may be a plugin's `SystemExit`, or asyncio's cancellation, which no shield stops.
     """
     steps: list[Callable[[Core], Awaitable[None]]] = [
+        _stop_sweeps,
         _drain_workers,
         _let_work_finish,
+        _stop_durables,
         _cancel_work,
         partial(_end_turns, more_may_start=True),  # A plugin's stop() may run a turn.
         *(partial(_stop_plugin, *started) for started in reversed(plugins)),
         _end_turns,
-        _stop_durables,
         _finish_commits,
         _stop_tasks,
         _close_store,
@@ -48,8 +49,13 @@ async def close(core: Core, plugins: Sequence[tuple[Plugin, Sequence[Subscriptio
         raise errors[0]
 
 
+async def _stop_sweeps(core: Core) -> None:
+    for job in core.sweeps:
+        job.scope.cancel()
+
+
 async def _drain_workers(core: Core) -> None:
-    """This comes first, so that a step which is finishing still has the whole bus."""
+    """This comes early, so that a step which is finishing still has the whole bus."""
     if core.workers:
         async with anyio.create_task_group() as tasks:
             for worker in core.workers:
@@ -57,17 +63,30 @@ async def _drain_workers(core: Core) -> None:
 
 
 async def _let_work_finish(core: Core) -> None:
+    """Durable subscribers stop here, since other processes could keep them busy to the end."""
     outstanding = core.publisher.outstanding
-    with anyio.move_on_after(core.options.close_timeout) as deadline:
+    with anyio.move_on_after(core.options.close_timeout):
         await core.pipeline.idle()
         await outstanding.wait()
         _end_waits(core)
+        for job, _ in list(core.spawner.running.values()):  # Not what handlers go on to spawn.
+            await job.done.wait()
+        await core.durables.drain()
+        core.durables.stop()
+        await core.durables.stopped()
         while core.spawner.running or outstanding:
             await core.spawner.wait()
             await core.pipeline.idle()
             await outstanding.wait()
-        await core.durables.drain()
-    core.durables.is_hopeless = deadline.cancelled_caught and not core.spawner.running
+
+
+async def _stop_durables(core: Core) -> None:
+    """Cancel the handlers that stay busy, and give the store time to save what the rest did."""
+    core.durables.stop()
+    for patience in (_LAST_CALL, 3 * _LAST_CALL):
+        with anyio.move_on_after(patience):
+            await core.durables.stopped()
+        core.durables.abort()
 
 
 async def _cancel_work(core: Core) -> None:
@@ -107,7 +126,7 @@ async def _stop_plugin(plugin: Plugin, subscriptions: Sequence[Subscription], co
     """Let a plugin hear what those that stopped before it wrote, and then nothing more."""
     try:
         with anyio.move_on_after(_LAST_CALL):
-            await core.durables.drain()
+            await core.publisher.outstanding.wait()
     finally:
         await _unsubscribe(core, subscriptions)
         try:
@@ -125,19 +144,9 @@ async def _unsubscribe(core: Core, subscriptions: Sequence[Subscription]) -> Non
     for subscription in subscriptions:
         subscription.close()
     jobs = [job for box in before.difference(core.publisher.mailboxes) for job in box.workers]
-    await core.durables.stop(lambda worker: worker.queue.stopping, _LAST_CALL)
     with anyio.move_on_after(_LAST_CALL):
         for job in jobs:
             await job.done.wait()
-
-
-async def _stop_durables(core: Core) -> None:
-    """What they have not heard by now stays in the store for their next worker."""
-    try:
-        with anyio.move_on_after(_LAST_CALL):
-            await core.durables.drain()
-    finally:
-        await core.durables.stop(lambda worker: True, _LAST_CALL)
 
 
 async def _finish_commits(core: Core) -> None:

@@ -15,7 +15,7 @@ from statebus._engine.durable.registry import Registry
 from statebus._engine.files import FileCache
 from statebus._engine.options import Options
 from statebus._engine.runtime.lifetime import Lifetime
-from statebus._engine.runtime.tasks import Tasks
+from statebus._engine.runtime.tasks import Job, Tasks
 from statebus._engine.storage.cache import CachedSession, SessionCache
 from statebus._engine.storage.reader import LogReader, Position, position_of
 from statebus._engine.storage.statuses import Lister
@@ -89,6 +89,8 @@ class Core:
         self.flusher = Flusher(self.tasks, options.flush_interval, self.open_turns)
         self.takes_turns = True
         self.workers: list[RunWorker] = []
+        #: Background work on the store, which any later bus can go on with.
+        self.sweeps: list[Job] = []
         self.publisher = Publisher(sender, self.reader, self.heads, self.tasks, on_error)
         self.spawner = Spawner(self.publisher, self.tasks, self.reader)
         policy = Policy(options.count_tokens, options.guards, options.permissions)

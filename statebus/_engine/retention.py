@@ -24,15 +24,18 @@ _BUSY = 5.0
 
 
 def start(core: Core) -> None:
+    def repeat(every: float, work: Callable[[], Awaitable[None]], what: str) -> None:
+        core.sweeps.append(core.tasks.start(_repeat, every, work, what))
+
     options, store = core.options, core.store
     if store.can_pack:
-        core.tasks.start(_repeat, _PACK_EVERY, lambda: _pack(core), "pack sessions")
+        repeat(_PACK_EVERY, lambda: _pack(core), "pack sessions")
     if store.keeps_files:
         every = min(options.upload_ttl / 4, 600)
-        core.tasks.start(_repeat, every, lambda: _settle_links(core), "remove unused uploads")
+        repeat(every, lambda: _settle_links(core), "remove unused uploads")
     if options.max_age is not None:
         ageing = Ageing(core, options.max_age)
-        core.tasks.start(_repeat, min(ageing.every, 60), ageing.sweep, "erase old messages")
+        repeat(min(ageing.every, 60), ageing.sweep, "erase old messages")
 
 
 async def _repeat(every: float, work: Callable[[], Awaitable[None]], what: str) -> None:

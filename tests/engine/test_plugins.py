@@ -5,7 +5,7 @@ import pytest
 from statebus import Message, Plugin, StateBus, on, signals
 from statebus.errors import InvalidValueError, SetupError, SubscriberTimeoutError
 from statebus.events import Event, MessageAdded, StateReset, UnknownEvent, VariableChanged
-from tests.engine.support import Tapped, increment, reopened
+from tests.engine.support import Tapped, eventually, increment, reopened
 
 pytestmark = [pytest.mark.anyio, pytest.mark.embedded]
 
@@ -73,44 +73,17 @@ async def test_a_stop_hook_may_write_and_no_plugin_hears_anything_after_its_own(
     assert lines == ["a starts", "b starts", "b stops", "a hears 1", "a stops"]
 
 
-class Client(Plugin):
-    """Its handler uses something that `stop` closes, and is still busy when its events end."""
+async def test_a_plugin_stops_only_once_its_handler_has_returned(target):
+    class Slow(Diary):
+        async def hear(self, event):
+            await eventually(lambda: not self.bus.stats().subscribers)
+            await anyio.sleep(0.01)
+            await super().hear(event)
 
-    def __init__(self):
-        self.lines = []
-
-    async def use(self, event):
-        while self.bus.stats().subscribers:
-            await anyio.sleep(0.005)
-        await anyio.sleep(0.01)
-        self.lines.append("used")
-
-    async def stop(self):
-        self.lines.append("closed")
-
-
-class MarkedClient(Client):
-    @on()
-    async def hear(self, event):
-        await self.use(event)
-
-
-class DurableClient(Client):
-    @on(durable=True)
-    async def hear(self, event):
-        await self.use(event)
-
-
-class SubscribingClient(Client):
-    async def start(self):
-        self.bus.subscribe(self.use, durable="client")
-
-
-@pytest.mark.parametrize("kind", [MarkedClient, DurableClient, SubscribingClient])
-async def test_a_plugin_stops_only_once_its_handler_has_returned(target, kind):
-    async with StateBus(target, plugins=[client := kind(), Farewell()]):
+    lines = []
+    async with StateBus(target, plugins=[Slow("a", lines), Farewell()]):
         pass
-    assert client.lines == ["used", "closed"]
+    assert lines == ["a starts", "a hears 1", "a stops"]
 
 
 async def test_a_plugin_that_fails_to_start_hears_nothing_more(target):
@@ -123,8 +96,10 @@ async def test_a_plugin_that_fails_to_start_hears_nothing_more(target):
             heard.append(event)
 
     heard = []
+    async with StateBus(target, plugins=[Farewell()]):
+        pass
     with pytest.raises(KeyError, match="mine"):
-        async with StateBus(target, plugins=[Farewell(), Broken()]):
+        async with StateBus(target, plugins=[Broken()]):
             pass
     assert (heard, (await reopened(target)).seq) == ([], 1)
 

@@ -22,7 +22,7 @@ from statebus.errors import (
     ReentrantError,
     SetupError,
 )
-from statebus.events import Event
+from statebus.events import ContentErased, Event
 from statebus.stores import MemoryStore
 from tests.engine.support import Gate, Tapped, eventually, reached, seqs
 from tests.erasure.support import SECRET, check_clean, dump, tell
@@ -254,6 +254,24 @@ async def test_max_age_erases_in_the_background_without_moving_a_session(target,
         await tell(session, "again")
         await reached(session, lambda state: state.messages[1].erased)
     await check_clean(session)
+
+
+async def test_closing_ends_a_sweep_quietly_and_the_next_bus_finishes_it(tmp_path, caplog):
+    async def hear(notice):
+        heard.append(notice)
+        await anyio.sleep(0)
+
+    heard, path, ids = [], tmp_path / "chat.db", [str(n) for n in range(60)]
+    async with StateBus(path) as bus:
+        for id in ids:
+            await tell(bus.session(id))
+    async with StateBus(path, max_age=0.01, lease=1) as bus:
+        bus.subscribe(hear, ContentErased)
+        await eventually(lambda: heard)
+    assert not caplog.messages
+    async with StateBus(path, max_age=0.01, lease=1) as bus:
+        for id in ids:
+            await reached(bus.session(id), lambda state: state.messages[0].erased)
 
 
 @pytest.mark.embedded

@@ -8,13 +8,14 @@ import anyio
 from statebus._cursors import CopiedLogId, names_its_copies
 from statebus._engine.delivery.causes import CAUSE, Cause
 from statebus._engine.delivery.publisher import Publisher
+from statebus._engine.durable.answers import Call
 from statebus._engine.durable.shares import share_of
 from statebus._engine.durable.spec import Spec
 from statebus._engine.runtime.calling import pass_on_cancellation
 from statebus._engine.storage.bindings import BINDINGS, Binding
 from statebus._engine.storage.labels import fork_point
 from statebus._engine.storage.reader import PAGE, LogReader, LostWritesError, Position, Read
-from statebus._state.subscribers import Cascade, logger, wants
+from statebus._state.subscribers import logger, wants
 from statebus.errors import CorruptLogError, NewerFormatError
 from statebus.events import Event, SessionRemoved
 from statebus.stores import Progress
@@ -84,7 +85,7 @@ class Failure(Exception):
 
 
 class Deliverer:
-    """Calls one subscriber's handler. ``answers`` counts the calls that wrote to the bus."""
+    """Calls one subscriber's handler."""
 
     def __init__(
         self,
@@ -101,7 +102,6 @@ class Deliverer:
         self._moved_on = moved_on
         self._slots = anyio.Semaphore(spec.concurrency, fast_acquire=True)
         self._decoding = anyio.Lock(fast_acquire=True)
-        self.answers = 0
 
     async def deliver(self, place: Place) -> None:
         """Deliver a removal's notice, or some of the events after a place, and move it on."""
@@ -186,7 +186,7 @@ class Deliverer:
                 events = [fresh[event.seq] for event in events]
             if not self._may_go_on(place):
                 return False
-            cause = Cause(Cascade(self._publisher.outstanding.generation), 1, spec.handler)
+            cause = Cause(Call(self._publisher.outstanding.generation, events), 1, spec.handler)
             CAUSE.set(cause)
             BINDINGS.set((Binding(self._reader, place.session_id, place.at.log_id),))
             place.called_at = time.monotonic()
@@ -200,5 +200,4 @@ class Deliverer:
                 raise Failure(error, events[0]) from None
             finally:
                 cause.active, place.called_at = False, None
-                self.answers += cause.counted
         return True

@@ -8,6 +8,7 @@ import anyio
 from statebus._engine.delivery.causes import CAUSE
 from statebus._engine.delivery.moves import MoveWatcher
 from statebus._engine.delivery.publisher import Publisher
+from statebus._engine.durable.answers import Answers
 from statebus._engine.durable.shares import share_of
 from statebus._engine.durable.spec import Spec
 from statebus._engine.durable.worker import SubscriberWorker
@@ -18,7 +19,8 @@ from statebus._engine.storage.bindings import binding_of
 from statebus._engine.storage.reader import LogReader
 from statebus._engine.write.pipeline import Pipeline
 from statebus._state.subscribers import Subscription, logger
-from statebus.errors import InvalidValueError, StateBusError, StoreError
+from statebus.errors import InvalidValueError, MisuseError, StateBusError, StoreError
+from statebus.events import ContentErased, Event, SessionRemoved
 
 #: A name whose last worker left this many leases ago is no longer waited for.
 _LEASES_UNTIL_ABANDONED = 4
@@ -49,12 +51,13 @@ class Registry:
         self._adding: set[Job] = set()
         self._failures: list[StateBusError] | None = []
         self.workers: dict[str, SubscriberWorker] = {}
-        #: Set once closing has waited in vain for a backlog, so that it does not wait again.
-        self.is_hopeless = False
+        self._is_stopped = False
         self._running: dict[SubscriberWorker, Job] = {}
 
     def add(self, spec: Spec) -> Subscription:
         spec.check()
+        if self._is_stopped:
+            raise MisuseError("the bus is closing, and its durable subscribers have stopped")
         if spec.name in self.workers or spec.name in (self._early or ()):
             raise InvalidValueError(f"this bus has a durable subscriber {spec.name!r} already")
         if self._early is None:
@@ -89,18 +92,20 @@ class Registry:
 
     async def drain(self) -> None:
         """Wait for every subscriber, durable or not, and for what their handlers write."""
-        for _ in range(_MOST_ROUNDS):
-            await self._publisher.outstanding.wait()
-            if not self.workers or self.is_hopeless:
-                return
-            workers = list(self.workers.values())
-            answers = [worker.queue.deliverer.answers for worker in workers]
-            await self.names_added()
-            await retry_while_unavailable(self._moves.look)
-            for worker in workers:
-                await worker.drain()
-            if answers == [worker.queue.deliverer.answers for worker in workers]:
-                return
+        outstanding, subscribers = self._publisher.outstanding, self._publisher.subscribers
+        await outstanding.wait()
+        if not self.workers:
+            return
+        answers = Answers(subscribers)
+        with subscribers.add(answers.note, (Event, ContentErased, SessionRemoved)):
+            for _ in range(_MOST_ROUNDS):
+                await self.names_added()
+                await retry_while_unavailable(self._moves.look)
+                for worker in list(self.workers.values()):
+                    await worker.drain()
+                if not answers.next_round():
+                    return
+                await outstanding.wait()
 
     async def let_finish(self, session_id: str) -> None:
         """Give every process's subscribers a bounded time to hear a session that is to go."""
@@ -130,17 +135,21 @@ class Registry:
                 return name if is_ours or binding_of(self._parts[0], session_id) else ""
         return ""
 
-    async def stop(self, which: Callable[[SubscriberWorker], bool], patience: float) -> None:
-        """Stop workers. Handlers get that long to return, and the store as long for each step."""
-        stopping = {worker: job for worker, job in self._running.items() if which(worker)}
-        for worker in stopping:
+    def stop(self) -> None:
+        """Begin no more calls of handlers. The rest stays in the store for their next workers."""
+        self._is_stopped = True
+        for worker in self.workers.values():
             worker.stop()
-        for seconds in (patience, 3 * patience) if stopping else ():
-            with anyio.move_on_after(seconds):
-                for job in stopping.values():
-                    await job.done.wait()
-            for worker in stopping:
-                worker.abort()
+
+    async def stopped(self) -> None:
+        """Wait until the handlers have returned, and their places and shares are in the store."""
+        await self.names_added()
+        for job in list(self._running.values()):
+            await job.done.wait()
+
+    def abort(self) -> None:
+        for worker in self._running:
+            worker.abort()
 
     async def _caught_up(self, name: str, session_id: str) -> None:
         target, pause = None, 0.002
