@@ -8,6 +8,7 @@ import anyio
 from statebus._engine.core import Core
 from statebus._engine.delivery.mailbox import Mailbox
 from statebus._engine.plugin import Plugin, call_hook
+from statebus._engine.runtime.tasks import Job
 from statebus._state.subscribers import Subscription, name_of
 from statebus.errors import SubscriberTimeoutError
 
@@ -29,7 +30,11 @@ async def close(core: Core, plugins: Sequence[tuple[Plugin, Sequence[Subscriptio
         _stop_durables,
         _cancel_work,
         partial(_end_turns, more_may_start=True),  # A plugin's stop() may run a turn.
-        *(partial(_stop_plugin, *started) for started in reversed(plugins)),
+        *(
+            step
+            for plugin, subscriptions in reversed(plugins)
+            for step in (partial(_unsubscribe, subscriptions), partial(_stop_plugin, plugin))
+        ),
         _end_turns,
         _finish_commits,
         _stop_tasks,
@@ -50,8 +55,10 @@ async def close(core: Core, plugins: Sequence[tuple[Plugin, Sequence[Subscriptio
 
 
 async def _stop_sweeps(core: Core) -> None:
+    """A cancelled sweep still needs the bus, to finish its commit and free its session."""
     for job in core.sweeps:
         job.scope.cancel()
+    await _join(core.sweeps)
 
 
 async def _drain_workers(core: Core) -> None:
@@ -122,28 +129,30 @@ async def _end_turns(core: Core, more_may_start: bool = False) -> None:
     core.takes_turns = more_may_start
 
 
-async def _stop_plugin(plugin: Plugin, subscriptions: Sequence[Subscription], core: Core) -> None:
+async def _unsubscribe(subscriptions: Sequence[Subscription], core: Core) -> None:
     """Let a plugin hear what those that stopped before it wrote, and then nothing more."""
     try:
         with anyio.move_on_after(_LAST_CALL):
             await core.publisher.outstanding.wait()
     finally:
-        await _unsubscribe(core, subscriptions)
-        try:
-            with anyio.move_on_after(core.options.close_timeout) as deadline:
-                await call_hook(plugin.stop)
-            if deadline.cancelled_caught:
-                raise SubscriberTimeoutError(f"{name_of(plugin.stop)} missed the closing deadline")
-        except Exception as error:
-            core.publisher.report(error, None, plugin.stop)
+        before = set(core.publisher.mailboxes)
+        for subscription in subscriptions:
+            subscription.close()
+    # Its `stop` may close what a handler is still using.
+    await _join([job for box in before.difference(core.publisher.mailboxes) for job in box.workers])
 
 
-async def _unsubscribe(core: Core, subscriptions: Sequence[Subscription]) -> None:
-    """Wait for the handlers that are running, since `stop` may close what they use."""
-    before = set(core.publisher.mailboxes)
-    for subscription in subscriptions:
-        subscription.close()
-    jobs = [job for box in before.difference(core.publisher.mailboxes) for job in box.workers]
+async def _stop_plugin(plugin: Plugin, core: Core) -> None:
+    try:
+        with anyio.move_on_after(core.options.close_timeout) as deadline:
+            await call_hook(plugin.stop)
+        if deadline.cancelled_caught:
+            raise SubscriberTimeoutError(f"{name_of(plugin.stop)} missed the closing deadline")
+    except Exception as error:
+        core.publisher.report(error, None, plugin.stop)
+
+
+async def _join(jobs: Sequence[Job]) -> None:
     with anyio.move_on_after(_LAST_CALL):
         for job in jobs:
             await job.done.wait()

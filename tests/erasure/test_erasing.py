@@ -257,17 +257,13 @@ async def test_max_age_erases_in_the_background_without_moving_a_session(target,
 
 
 async def test_closing_ends_a_sweep_quietly_and_the_next_bus_finishes_it(tmp_path, caplog):
-    async def hear(notice):
-        heard.append(notice)
-        await anyio.sleep(0)
-
-    heard, path, ids = [], tmp_path / "chat.db", [str(n) for n in range(60)]
+    begun, path, ids = anyio.Event(), tmp_path / "chat.db", [str(n) for n in range(60)]
     async with StateBus(path) as bus:
         for id in ids:
             await tell(bus.session(id))
     async with StateBus(path, max_age=0.01, lease=1) as bus:
-        bus.subscribe(hear, ContentErased)
-        await eventually(lambda: heard)
+        bus.subscribe(lambda notice: begun.set(), ContentErased)
+        await begun.wait()
     assert not caplog.messages
     async with StateBus(path, max_age=0.01, lease=1) as bus:
         for id in ids:
