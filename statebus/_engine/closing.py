@@ -7,6 +7,7 @@ import anyio
 
 from statebus._engine.core import Core
 from statebus._engine.delivery.mailbox import Mailbox
+from statebus._engine.durable.answers import call_of
 from statebus._engine.plugin import Plugin, call_hook
 from statebus._engine.runtime.tasks import Job
 from statebus._state.subscribers import Subscription, name_of
@@ -70,18 +71,23 @@ async def _drain_workers(core: Core) -> None:
 
 
 async def _let_work_finish(core: Core) -> None:
-    """Durable subscribers stop here, since other processes could keep them busy to the end."""
-    outstanding = core.publisher.outstanding
+    """Other processes can keep durable subscribers busy for ever, so they stop here.
+
+    For the same reason, only the last wait covers the work that their handlers spawn.
+    """
+    outstanding, spawned = core.publisher.outstanding, core.spawner.running
     with anyio.move_on_after(core.options.close_timeout):
         await core.pipeline.idle()
         await outstanding.wait()
         _end_waits(core)
-        for job, _ in list(core.spawner.running.values()):  # Not what handlers go on to spawn.
-            await job.done.wait()
+        while jobs := [one.job for one in spawned.values() if not call_of(one.cause)]:
+            for job in jobs:
+                await job.done.wait()
+            await outstanding.wait()
         await core.durables.drain()
         core.durables.stop()
         await core.durables.stopped()
-        while core.spawner.running or outstanding:
+        while spawned or outstanding:
             await core.spawner.wait()
             await core.pipeline.idle()
             await outstanding.wait()
@@ -102,7 +108,7 @@ async def _cancel_work(core: Core) -> None:
     late = [mailbox for mailbox in core.publisher.mailboxes if mailbox.lag]
     running = list(core.spawner.running.values())
     errors = [_give_up_on(core, mailbox) for mailbox in late]
-    for job, fn in running:
+    for job, fn, _ in running:
         job.scope.cancel()
         error = SubscriberTimeoutError(f"{name_of(fn)} was still running when the bus closed")
         errors.append(partial(core.publisher.report, error, None, fn))

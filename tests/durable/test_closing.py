@@ -9,7 +9,7 @@ import pytest
 from statebus import Message, Plugin, StateBus, blocking, on
 from statebus._engine.durable import registry
 from statebus.errors import MisuseError
-from statebus.events import MessageAdded, VariableChanged
+from statebus.events import Event, MessageAdded, SessionRemoved, VariableChanged
 from tests.durable.support import Heard, write
 from tests.engine.support import eventually
 
@@ -109,6 +109,82 @@ async def test_what_is_written_late_in_closing_is_left_for_the_next_worker(targe
     async with StateBus(target) as bus:
         bus.subscribe(second, durable="n")
     assert (first.seqs(), second.seqs(), farewell.was_refused) == ([1], [2], True)
+
+
+async def test_what_spawned_work_goes_on_to_spawn_is_heard_before_closing(target):
+    async def work(left):
+        await anyio.sleep(0.05)
+        await write(bus, "s", left)
+        if left:
+            bus.spawn(work, left - 1)
+
+    async with StateBus(target, close_timeout=60) as bus:
+        bus.subscribe(heard := Heard(), durable="n")
+        bus.spawn(work, 3)
+    assert heard.seqs() == [1, 2, 3, 4]
+
+
+class Tidier(Plugin):
+    async def stop(self):
+        await write(self.bus, "s", 1)
+        await self.bus.session("s").delete()
+
+
+async def test_a_late_deletion_does_not_wait_for_a_subscriber_that_has_stopped(target, failures):
+    options = {"on_error": failures, "close_timeout": 20, "catch_up_timeout": 60}
+    async with StateBus(target, plugins=[Tidier()], **options) as bus:
+        bus.subscribe(Heard(), durable="n")
+    async with StateBus(target) as bus:
+        bus.subscribe(heard := Heard(), SessionRemoved, durable="n")
+    assert (failures, [notice.missed for notice in heard]) == ([], [1])
+
+
+async def test_a_late_deletion_waits_for_a_subscriber_that_runs_elsewhere(target):
+    async with StateBus(target) as other:
+        other.subscribe(heard := Heard(), Event, SessionRemoved, durable="n")
+        await other.drain()
+        async with StateBus(target, plugins=[Tidier()], close_timeout=60, catch_up_timeout=60):
+            pass
+    assert (heard.seqs(), heard[-1].missed) == ([1, "removed"], 0)
+
+
+@pytest.mark.embedded
+@pytest.mark.parametrize("kinds", ["ddadd", "ddpdd", "ddada", "dadad"])
+async def test_a_drain_follows_a_chain_of_durable_async_and_plain_handlers(bus, kinds):
+    def add_step(place, kind):
+        async def step(event):
+            if event.value == place:
+                await anyio.sleep(0.02)
+                await write(bus, "s", place + 1)
+
+        handler = (lambda event: bus.spawn(step, event)) if kind == "p" else step
+        bus.subscribe(handler, durable=f"n{place}" if kind == "d" else None)
+
+    for place, kind in reversed(list(enumerate(kinds))):
+        add_step(place, kind)
+    await bus.drain()
+    await write(bus, "s", 0)
+    await bus.drain()
+    assert (await bus.session("s").snapshot()).variables["k"] == len(kinds)
+
+
+@pytest.mark.embedded
+async def test_a_drain_waits_for_handlers_of_an_answer_that_came_early(bus):
+    async def slow(event):
+        await anyio.sleep(0.2)
+        heard.append(event.value)
+
+    async def answer(event):
+        if event.value == 1:
+            await write(bus, "s", 2)
+
+    heard = []
+    bus.subscribe(slow)
+    bus.subscribe(answer, durable="n")
+    await bus.drain()
+    await write(bus, "s", 1)
+    await bus.drain()
+    assert heard == [1, 2]
 
 
 async def test_a_drain_follows_answers_to_their_end_but_not_new_events(target, monkeypatch):

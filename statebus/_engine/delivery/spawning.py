@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
-from typing import Any
+from typing import Any, NamedTuple
 
 from statebus._engine.delivery.causes import CAUSE, Cause, Origin
 from statebus._engine.delivery.publisher import Publisher
@@ -13,14 +13,22 @@ from statebus._engine.storage.reader import LogReader
 from statebus._model.values import wrong_type
 
 
+class Spawned(NamedTuple):
+    """``cause`` is the handling of an event that it comes from, if any."""
+
+    job: Job
+    fn: object
+    cause: Cause | None
+
+
 class Spawner:
-    """The tasks that ``bus.spawn`` started and that are still running, with their functions."""
+    """The tasks that ``bus.spawn`` started and that are still running."""
 
     def __init__(self, publisher: Publisher, tasks: Tasks, reader: LogReader) -> None:
         self._reader = reader
         self._publisher = publisher
         self._tasks = tasks
-        self.running: dict[object, tuple[Job, object]] = {}
+        self.running: dict[object, Spawned] = {}
 
     def start(self, fn: Callable[..., Awaitable[object]], args: tuple[Any, ...]) -> None:
         if not callable(fn):
@@ -35,7 +43,7 @@ class Spawner:
             context.run(bind, self._reader, origin.state.session_id, origin.state._root.log_id)
         name = object()
         job = context.run(self._tasks.start, self._run, name, fn, args, cause, inherit=True)
-        self.running[name], job.vital = (job, fn), False
+        self.running[name], job.vital = Spawned(job, fn, cause or CAUSE.get()), False
 
     async def _run(
         self, name: object, fn: Callable[..., Awaitable[object]], args: Any, cause: Cause | None
@@ -56,4 +64,4 @@ class Spawner:
 
     async def wait(self) -> None:
         while self.running:
-            await next(iter(self.running.values()))[0].done.wait()
+            await next(iter(self.running.values())).job.done.wait()

@@ -6,6 +6,7 @@ writes that go back to the events that it found.
 
 from collections.abc import Sequence
 
+from statebus._engine.delivery.causes import Cause
 from statebus._state.subscribers import Cascade, Subscribers
 from statebus.events import Event
 
@@ -19,6 +20,11 @@ class Call(Cascade):
         super().__init__(generation)
         self.session_id = events[0].session_id
         self.seqs = range(events[0].seq, events[-1].seq + 1)
+
+
+def call_of(cause: Cause | None) -> Call | None:
+    """Return the call of a durable handler that some work goes back to, if there is one."""
+    return cause.cascade if cause is not None and isinstance(cause.cascade, Call) else None
 
 
 class Answers:
@@ -35,8 +41,7 @@ class Answers:
         self._is_due = False
 
     def note(self, event: Event) -> None:
-        cause = self._subscribers.origin.cause
-        if cause is None or not isinstance(call := cause.cascade, Call):
+        if (call := call_of(self._subscribers.origin.cause)) is None:
             return
         if self._round <= 2 or any((call.session_id, seq) in self._followed for seq in call.seqs):
             self._is_due = True

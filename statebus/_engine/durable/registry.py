@@ -103,9 +103,9 @@ class Registry:
                 await retry_while_unavailable(self._moves.look)
                 for worker in list(self.workers.values()):
                     await worker.drain()
+                await outstanding.wait()
                 if not answers.next_round():
                     return
-                await outstanding.wait()
 
     async def let_finish(self, session_id: str) -> None:
         """Give every process's subscribers a bounded time to hear a session that is to go."""
@@ -158,6 +158,8 @@ class Registry:
                 worker.queue.hint(session_id, 0)
                 worker.queue.hurry()
             try:
+                if self._is_stopped and not await self._runs_elsewhere(name):
+                    return  # A closing bus has no time to wait for a worker to start.
                 rows = await self._store.progress(name, [session_id])
             except StoreError:
                 await anyio.sleep(0.1)
@@ -167,6 +169,11 @@ class Registry:
             if row is None or row.seq >= (target or 0) or any(row.parked for row in rows):
                 return
             await anyio.sleep(pause := min(pause * 1.5, 0.05))
+
+    async def _runs_elsewhere(self, name: str) -> bool:
+        ours = {worker.queue.shares.worker_id for worker in self._running}
+        roster = (await self._store.subscribers()).get(name)
+        return roster is not None and not ours.issuperset(roster.workers)
 
     def _start(self, spec: Spec) -> None:
         if not self._store.keeps_subscribers:

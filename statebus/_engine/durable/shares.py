@@ -43,7 +43,7 @@ class Shares:
         self._lease = lease
         self._is_quiet = is_quiet
         self._is_stuck = is_stuck
-        self._worker = new_id()
+        self.worker_id = new_id()
         self._wanted: set[int] = set()
         self._serving: set[int] = set()
         #: When each lease runs out, counted from before it was asked for.
@@ -69,14 +69,14 @@ class Shares:
     async def attend(self) -> bool:
         """Take, renew and give up leases. Returns whether there may be work that no hint names."""
         seconds = 0 if self.retiring else self._lease
-        roster = await self._store.attend(self._name, self._worker, seconds)
+        roster = await self._store.attend(self._name, self.worker_id, seconds)
         if roster is None:
             raise NotFoundError(
                 f"the durable subscriber {self._name!r} was removed, and has stopped"
             )
         had = set(filter(self.has, range(SHARES)))
-        workers = sorted({*roster.workers, self._worker})
-        mine = range(workers.index(self._worker), SHARES, len(workers))
+        workers = sorted({*roster.workers, self.worker_id})
+        mine = range(workers.index(self.worker_id), SHARES, len(workers))
         self._wanted = set() if self.retiring else set(mine)
         unwanted = self._until.keys() - self._wanted
         self._serving = self._wanted | set(filter(self._is_stuck, unwanted))
@@ -93,12 +93,12 @@ class Shares:
     async def leave(self) -> None:
         self._wanted, self._serving = set(), set()
         await self._release(list(self._until))
-        await self._store.attend(self._name, self._worker, 0)
+        await self._store.attend(self._name, self.worker_id, 0)
 
     async def _take(self, share: int, gained: set[int]) -> None:
         until = time.monotonic() + self._lease
         try:
-            granted = await self._store.lease(self._lease_id(share), self._worker, self._lease)
+            granted = await self._store.lease(self._lease_id(share), self.worker_id, self._lease)
         except StoreError as error:
             logger.debug("subscriber %r cannot renew a lease: %s", self._name, error)
             return
@@ -112,7 +112,7 @@ class Shares:
     async def _release(self, shares: Iterable[int]) -> None:
         async def release(share: int) -> None:
             try:
-                await self._store.release(self._lease_id(share), self._worker)
+                await self._store.release(self._lease_id(share), self.worker_id)
             except StoreError as error:
                 logger.debug("subscriber %r cannot release a lease: %s", self._name, error)
 
