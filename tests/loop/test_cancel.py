@@ -9,6 +9,7 @@ from statebus import Message, StateBus
 from statebus.errors import SubscriberTimeoutError
 from tests.engine.support import (
     DEADLINE,
+    Tapped,
     at_every_await,
     eventually,
     folded,
@@ -90,6 +91,34 @@ def test_asyncio_timeouts_and_repeated_cancels_keep_the_pieces(target):
             async with asyncio.timeout(DEADLINE), session.turn():
                 pass
             assert await endings(session) == ["interrupted", "interrupted", "completed"]
+
+    asyncio.run(main())
+
+
+def test_repeated_cancels_keep_the_pieces_that_wait_behind_a_slow_write(target):
+    async def stream(session, store, held):
+        async with session.turn() as turn, turn.reply() as reply:
+            await reply.text("stored, ")
+            await reached(session, lambda state: state.draft.text)
+            gate = store.hold("append")
+            await reply.text("on its way, ")
+            await gate.reached.wait()
+            held.set_result(gate)
+            await reply.text("waiting")
+            await anyio.sleep_forever()
+
+    async def main():
+        async with StateBus(store := Tapped(target), lease=3600) as bus:
+            session, held = bus.session("s"), asyncio.Future()
+            task = asyncio.create_task(stream(session, store, held))
+            gate = await held
+            while task.cancel():
+                await asyncio.sleep(0)
+            await asyncio.sleep(0.01)
+            gate.open()
+            state = await reached(session, lambda state: state.turn_id is None)
+            assert state.messages[-1].text == "stored, on its way, waiting"
+            assert await endings(session) == ["interrupted"]
 
     asyncio.run(main())
 

@@ -152,7 +152,9 @@ class Reply:
     async def __aexit__(self, kind: object, error: BaseException | None, tb: object) -> None:
         self._stage, self._cut_short = "closed", error is not None
         try:
-            await join(self._context.run(self._writer.core.tasks.start, self._finish, inherit=True))
+            job = self._context.run(self._writer.core.tasks.start, self._finish, inherit=True)
+            self._writer.reply_end = job
+            await join(job)
         except Exception as failure:
             if error is None:
                 raise

@@ -205,7 +205,7 @@ class TurnRun:
             self._watcher.scope.cancel()
         try:
             if self._writer.start is not None:
-                await self._writer.keep(partial(self._conclude, outcome, error))
+                await self._writer.keep_last(partial(self._conclude, outcome, error))
         finally:
             if self._writer.has_debts and not self._core.tasks.stopped:
                 # The lease keeps the next turn from declaring this one dead in the meantime.

@@ -8,7 +8,7 @@ import anyio
 
 from statebus._engine.core import Core
 from statebus._engine.runtime.retry import backoff
-from statebus._engine.runtime.tasks import Job
+from statebus._engine.runtime.tasks import TIDY_GRACE, Job, linger
 from statebus._engine.storage.cache import CachedSession
 from statebus._engine.storage.reader import LostWritesError
 from statebus._engine.write.pipeline import Then
@@ -59,6 +59,8 @@ class TurnWriter:
         #: The seq of the turn's latest snapshot, until the turn itself changes the transcript.
         self.seen: int | None = None
         self.replying = False
+        #: The job that stores the end of the latest reply.
+        self.reply_end: Job | None = None
         #: Whether a framework's run is reporting to this turn.
         self.is_hosting = False
         #: Whether the latest reply was whole and empty, and whether a call was left to others.
@@ -177,6 +179,19 @@ class TurnWriter:
         except anyio.get_cancelled_exc_class():
             self.owe(change)  # A program that exits cancels every task before it closes the bus.
             raise
+
+    async def keep_last(self, change: Callable[[AppState], object]) -> None:
+        """`keep` the turn's end. A second cancel can leave a reply's block before it is stored."""
+        if (job := self.reply_end) is not None and not job.done.is_set():
+            try:
+                await job.done.wait()
+            except anyio.get_cancelled_exc_class():
+                try:
+                    await linger(job.done, TIDY_GRACE)
+                finally:
+                    self.owe(change)
+                raise
+        await self.keep(change)
 
     def owe(self, change: Callable[[AppState], object]) -> None:
         self._debts.append(change)
