@@ -9,7 +9,7 @@ from statebus._engine.core import Core
 from statebus._engine.delivery.mailbox import Mailbox
 from statebus._engine.durable.answers import call_of
 from statebus._engine.plugin import Plugin, call_hook
-from statebus._engine.runtime.tasks import Job
+from statebus._engine.runtime.tasks import cancel_jobs, wait_for_jobs
 from statebus._state.subscribers import Subscription, name_of
 from statebus.errors import SubscriberTimeoutError
 
@@ -57,9 +57,7 @@ async def close(core: Core, plugins: Sequence[tuple[Plugin, Sequence[Subscriptio
 
 async def _stop_sweeps(core: Core) -> None:
     """A cancelled sweep still needs the bus, to finish its commit and free its session."""
-    for job in core.sweeps:
-        job.scope.cancel()
-    await _join(core.sweeps)
+    await cancel_jobs(core.sweeps, _LAST_CALL)
 
 
 async def _drain_workers(core: Core) -> None:
@@ -81,8 +79,7 @@ async def _let_work_finish(core: Core) -> None:
         await outstanding.wait()
         _end_waits(core)
         while jobs := [one.job for one in spawned.values() if not call_of(one.cause)]:
-            for job in jobs:
-                await job.done.wait()
+            await wait_for_jobs(jobs)
             await outstanding.wait()
         await core.durables.drain()
         core.durables.stop()
@@ -144,8 +141,9 @@ async def _unsubscribe(subscriptions: Sequence[Subscription], core: Core) -> Non
         before = set(core.publisher.mailboxes)
         for subscription in subscriptions:
             subscription.close()
-    # Its `stop` may close what a handler is still using.
-    await _join([job for box in before.difference(core.publisher.mailboxes) for job in box.workers])
+    closed = before.difference(core.publisher.mailboxes)
+    with anyio.move_on_after(_LAST_CALL):  # Its `stop` may close what a handler is still using.
+        await wait_for_jobs(job for box in closed for job in box.workers)
 
 
 async def _stop_plugin(plugin: Plugin, core: Core) -> None:
@@ -156,12 +154,6 @@ async def _stop_plugin(plugin: Plugin, core: Core) -> None:
             raise SubscriberTimeoutError(f"{name_of(plugin.stop)} missed the closing deadline")
     except Exception as error:
         core.publisher.report(error, None, plugin.stop)
-
-
-async def _join(jobs: Sequence[Job]) -> None:
-    with anyio.move_on_after(_LAST_CALL):
-        for job in jobs:
-            await job.done.wait()
 
 
 async def _finish_commits(core: Core) -> None:

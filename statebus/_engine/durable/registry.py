@@ -14,7 +14,7 @@ from statebus._engine.durable.spec import Spec
 from statebus._engine.durable.worker import SubscriberWorker
 from statebus._engine.options import Options
 from statebus._engine.runtime.retry import retry_briefly, retry_while_unavailable
-from statebus._engine.runtime.tasks import Job, Tasks
+from statebus._engine.runtime.tasks import Job, Tasks, wait_for_jobs
 from statebus._engine.storage.bindings import binding_of
 from statebus._engine.storage.reader import LogReader
 from statebus._engine.write.pipeline import Pipeline
@@ -144,8 +144,7 @@ class Registry:
     async def stopped(self) -> None:
         """Wait until the handlers have returned, and their places and shares are in the store."""
         await self.names_added()
-        for job in list(self._running.values()):
-            await job.done.wait()
+        await wait_for_jobs(self._running.values())
 
     def abort(self) -> None:
         for worker in self._running:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
@@ -135,11 +135,20 @@ class Tasks:
     async def stop(self, patience: float) -> None:
         """Cancel every job, and wait that long for them to end."""
         self.stopped = True
-        for job in self.jobs:
-            job.scope.cancel()
-        with anyio.move_on_after(patience):
-            for job in list(self.jobs):
-                await job.done.wait()
+        await cancel_jobs(self.jobs, patience)
+
+
+async def wait_for_jobs(jobs: Iterable[Job]) -> None:
+    """Wait for those that are among ``jobs`` now to end, however they do."""
+    for job in list(jobs):
+        await job.done.wait()
+
+
+async def cancel_jobs(jobs: Collection[Job], patience: float) -> None:
+    for job in jobs:
+        job.scope.cancel()
+    with anyio.move_on_after(patience):
+        await wait_for_jobs(jobs)
 
 
 async def join(job: Job) -> Any:
